@@ -1,0 +1,3 @@
+from attrdet.cli import main
+
+main()

@@ -1,0 +1,68 @@
+"""torchattacks' attacks, by name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attrdet.attacks.loop import Attacked
+from attrdet.attacks.norms import BALLS, to_pixels
+from attrdet.errors import InputError, gist
+from attrdet.recipe import Torchattack
+from attrdet.seeds import seeded
+from attrdet.victim import Victim, to_unit
+
+OVERSHOOTS = (1.0, 1.1, 1.25, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0)
+
+
+def torchattack(
+    victim: Victim, settings: Torchattack, pixels: Tensor, classes: Tensor, seeds: Sequence[int]
+) -> Attacked:
+    """One image at a time: torchattacks draws from the global generators."""
+    attack = build(victim, settings)
+    results = []
+    for image, label, seed in zip(to_unit(pixels).split(1), classes.split(1), seeds, strict=True):
+        with seeded(seed), torch.enable_grad():
+            found = attack(image, label).detach()
+        results.append(_round(victim, attack, image, found.nan_to_num(), label))
+    return Attacked(torch.cat(results))
+
+
+def build(victim: Victim, settings: Torchattack) -> Any:
+    try:
+        import torchattacks
+    except ImportError as error:
+        raise InputError(
+            "torchattacks is not installed; run `pip install --no-deps torchattacks` "
+            "(its own pins would downgrade requests)."
+        ) from error
+    if settings.name not in torchattacks.__all__:
+        raise InputError(
+            f"torchattacks has no {settings.name!r}; use one of {', '.join(torchattacks.__all__)}."
+        )
+    kind = getattr(torchattacks, settings.name)
+    arguments = dict(settings.arguments)
+    if "n_classes" in kind.__init__.__code__.co_varnames:
+        arguments.setdefault("n_classes", min(10, victim.traits.num_classes))
+    try:
+        # Many of these stop right at the decision boundary, which 16 bits would move.
+        return kind(victim.fp32_network, **arguments)
+    except (TypeError, ValueError, AssertionError, AttributeError) as error:
+        raise InputError(
+            f"torchattacks:{settings.name} rejects its settings ({gist(error)}); "
+            "fix them under attack_settings in the recipe."
+        ) from error
+
+
+def _round(victim: Victim, attack: Any, image: Tensor, found: Tensor, label: Tensor) -> Tensor:
+    name = type(attack).__name__
+    norm = str(getattr(attack, "norm", "l2" if name.endswith("L2") else "linf")).lower()
+    if getattr(attack, "eps", None) is not None and norm in BALLS:
+        return BALLS[norm](image, image.new_full((1, 1, 1, 1), attack.eps)).round(found)
+    # A minimal-norm attack has no budget, and rounding undoes it: go just far enough to survive.
+    for overshoot in OVERSHOOTS:
+        pixels = to_pixels(image + overshoot * (found - image))
+        if victim.predict(pixels) != label:
+            return pixels
+    return to_pixels(found)

@@ -1,0 +1,134 @@
+"""The command line. Results go to stdout and progress to stderr; --help loads no torch."""
+
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from attrdet.cli import options as o
+from attrdet.cli import steps
+from attrdet.cli.options import Options
+from attrdet.console import say
+from attrdet.errors import AttrdetError, gist
+from attrdet.farm.session import Session
+from attrdet.store.folder import Folder
+from attrdet.store.samples import copy_samples
+
+Step = Callable[[Options, Session], None]
+
+app = typer.Typer(
+    help="Tells you whether an image was made to fool your classifier.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+def _on_ray(step: Step, options: Options) -> None:
+    with Session(options.address, options.cpus) as session:
+        step(options, session)
+
+
+@app.command()
+def demo(
+    out: Annotated[str, typer.Option(metavar="RUN", help="The run's folder.")] = "runs/demo",
+) -> None:
+    """Run every stage on bundled sample photos."""
+    photos = str(copy_samples(Folder.at(out)))
+    _on_ray(steps.everything, Options(images=photos, out=out, recipe="demo", address="local"))
+    print("\nSo few photos prove the plumbing, not an accuracy. Next:")
+    print(f"  attrdet detect PHOTO --detector {out}\n  attrdet run YOUR_PHOTOS")
+
+
+def _from_photos(name: str, step: Step, help: str) -> None:
+    @app.command(name, help=help)
+    def command(
+        images: o.Images = None,
+        out: o.Out = None,
+        workers: o.Workers = None,
+        cpus: o.Cpus = None,
+        address: o.Address = None,
+        recipe: o.RecipeName = None,
+        victim: o.VictimName = None,
+        attack: o.Attacks = None,
+        attribution: o.Attributions = None,
+        labels: o.Labels = None,
+        max_subject: o.MaxSubject = None,
+        precision: o.PrecisionName = None,
+        limit: o.Limit = None,
+        shard_size: o.ShardSize = None,
+        seed: o.Seed = None,
+        epochs: o.Epochs = None,
+        architecture: o.Architecture = None,
+    ) -> None:
+        flags = {key: value for key, value in locals().items() if key in Options.model_fields}
+        _on_ray(step, Options.gather(**flags))
+
+
+_from_photos("run", steps.everything, "Generate, train and evaluate.")
+_from_photos("generate", steps.generate, "Attack photos and store them with their heat maps.")
+
+
+@app.command()
+def train(
+    out: o.RunFolder = None,
+    workers: o.Workers = None,
+    cpus: o.Cpus = None,
+    address: o.Address = None,
+    recipe: o.RecipeName = None,
+    victim: o.VictimName = None,
+    epochs: o.Epochs = None,
+    architecture: o.Architecture = None,
+) -> None:
+    """Train a run's detectors."""
+    _on_ray(steps.train, Options.gather(**locals()))
+
+
+@app.command()
+def evaluate(
+    out: o.RunFolder = None,
+    workers: o.Workers = None,
+    cpus: o.Cpus = None,
+    address: o.Address = None,
+    victim: o.VictimName = None,
+) -> None:
+    """Score a run's detectors on its test split."""
+    _on_ray(steps.evaluate, Options.gather(**locals()))
+
+
+@app.command()
+def status(out: o.RunFolder = None, as_json: o.Json = False) -> None:
+    """Show how far a run has come."""
+    steps.status(Options.gather(out=out), as_json)
+
+
+@app.command()
+def detect(
+    paths: Annotated[list[str], typer.Argument(help="Image files, or folders of them.")],
+    detector: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="A detector's or a run's folder. Default: runs/default."),
+    ] = None,
+    victim: o.VictimName = None,
+    precision: o.PrecisionName = None,
+    as_json: o.Json = False,
+    fail_on_attack: Annotated[
+        bool, typer.Option("--fail-on-attack", help="Exit with 3 if any image is attacked.")
+    ] = False,
+) -> None:
+    """Judge images with a trained detector."""
+    options = Options.gather(detector=detector, victim=victim, precision=precision)
+    attacked, failed = steps.detect(options, paths, as_json)
+    raise typer.Exit(1 if failed else 3 if attacked and fail_on_attack else 0)
+
+
+def main() -> None:
+    try:
+        app(prog_name="attrdet")
+    except AttrdetError as error:
+        say(f"attrdet: {error}")
+        sys.exit(error.exit_code)
+    except OSError as error:
+        say(f"attrdet: {gist(error)}; fix that and run this again.")
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""Detector designs, and trained detectors on disk."""

@@ -1,0 +1,1 @@
+"""Runs the stages on Ray. Use `session.Session`: it sets Ray up before Ray is imported."""

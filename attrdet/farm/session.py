@@ -1,0 +1,51 @@
+"""One connection to Ray for all the stages of a command, made when the first one needs it."""
+
+import logging
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from attrdet.console import say
+from attrdet.errors import AttrdetError, gist
+from attrdet.farm.embedded import embedded_ray, environment
+from attrdet.farm.slots import Slots, fit
+
+QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+
+class Session(ExitStack):
+    def __init__(self, address: str | None = None, cpus: int | None = None) -> None:
+        """`cpus` is the number for each worker; by default they share what there is."""
+        super().__init__()
+        self.address, self.cpus = address or os.environ.get("RAY_ADDRESS"), cpus
+        self.scratch: Path | None = None  # An embedded Ray's private folder.
+        self._connected = False
+
+    def slots(self, wanted: int | None, useful: int) -> Slots:
+        """Connects, if this is the first call. Ray may be imported only after it."""
+        if not self._connected:
+            self._connect()
+            self._connected = True
+        import ray
+
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        return fit(nodes, wanted, useful, self.cpus)
+
+    def _connect(self) -> None:
+        if self.address in (None, "", "local"):
+            self.scratch = self.enter_context(embedded_ray(**QUIET))
+            return
+        self.enter_context(environment({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}))
+        import ray
+
+        self.callback(ray.shutdown)
+        try:
+            context = ray.init(self.address, **QUIET)
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+            raise AttrdetError(
+                f"Cannot join the Ray cluster at {self.address} ({gist(error)}); "
+                "check the address and RAY_AUTH_TOKEN."
+            ) from error
+        if context.dashboard_url:
+            say(f"Ray dashboard: http://{context.dashboard_url}")

@@ -1,0 +1,75 @@
+"""Accuracy, F1 and AUROC, with 95% intervals that stay honest at a perfect score."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from scipy.optimize import brentq
+from sklearn.metrics import roc_auc_score
+
+from attrdet.detectors.config import DetectorConfig
+from attrdet.recipe import BENIGN
+
+Result = dict[str, Any]
+Z = 1.959964
+
+
+def aggregate(
+    scored: Iterable[Mapping[str, Any]], detectors: Sequence[DetectorConfig], attacks: Sequence[str]
+) -> list[Result]:
+    """One result per detector and attack, over the attacked images and their benign twins."""
+    scores: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    for row in scored:
+        scores[row["detector"], row["attack"]][row["source"]] = row["score"]
+    results = []
+    for config in detectors:
+        for attack in attacks:
+            if attacked := scores[config.name, attack]:
+                benign = [scores[config.name, BENIGN][source] for source in attacked]
+                names = {"detector": config.name, "attack": attack}
+                figures = measure(benign, list(attacked.values()), config.threshold)
+                results.append(names | {"attribution": config.attribution} | figures)
+    return results
+
+
+def measure(benign: Sequence[float], attacked: Sequence[float], threshold: float) -> Result:
+    tp, fp = (sum(score > threshold for score in scores) for scores in (attacked, benign))
+    fn, tn = len(attacked) - tp, len(benign) - fp
+    n = len(benign) + len(attacked)
+    auroc = float(roc_auc_score([0] * len(benign) + [1] * len(attacked), [*benign, *attacked]))
+    return {
+        "n": n,
+        "accuracy": (tp + tn) / n,
+        "accuracy_ci": wilson(tp + tn, n),
+        "f1": 2 * tp / (2 * tp + fp + fn),
+        # F1 is 2J / (1 + J) of the proportion J = TP / (TP + FP + FN).
+        "f1_ci": [2 * j / (1 + j) for j in wilson(tp, tp + fp + fn)],
+        "auroc": auroc,
+        "auroc_ci": auroc_interval(auroc, len(benign), len(attacked)),
+        "tp": tp,
+        "fp": fp,
+        "tn": tn,
+        "fn": fn,
+    }
+
+
+def wilson(hits: int, trials: int) -> list[float]:
+    centre = (hits + Z**2 / 2) / (trials + Z**2)
+    half = Z * math.sqrt(hits * (trials - hits) / trials + Z**2 / 4) / (trials + Z**2)
+    return [centre - half if hits else 0.0, centre + half if hits < trials else 1.0]
+
+
+def auroc_interval(auroc: float, negatives: int, positives: int) -> list[float]:
+    """The values that a score test with Hanley and McNeil's variance does not reject."""
+
+    def excess(area: float) -> float:
+        others = (negatives + positives) / 2 - 1
+        spread = 1 + others * ((1 - area) / (2 - area) + area / (1 + area))
+        return (auroc - area) ** 2 - Z**2 * area * (1 - area) * spread / (negatives * positives)
+
+    inside = min(max(auroc, 1e-12), 1 - 1e-12)
+    return [
+        float(brentq(excess, 0, inside)) if auroc > 0 else 0.0,
+        float(brentq(excess, inside, 1)) if auroc < 1 else 1.0,
+    ]

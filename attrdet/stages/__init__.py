@@ -1,0 +1,1 @@
+"""One process's work. Nothing here knows of Ray."""

@@ -1,0 +1,150 @@
+"""Makes one shard: select, attack, attribute, publish."""
+
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from attrdet.attacks import attack, check_attack
+from attrdet.attacks.loop import Attacked
+from attrdet.attributions import check_attributions, heatmaps
+from attrdet.errors import AttrdetError
+from attrdet.recipe import BENIGN, Recipe
+from attrdet.seeds import derive
+from attrdet.stages.batching import batched, stack
+from attrdet.stages.planning import VictimFacts
+from attrdet.stages.selection import rejection, split_of
+from attrdet.store import shards
+from attrdet.store.folder import Folder
+from attrdet.store.images import Photo, UnreadableImage, encode_png, read_photo
+from attrdet.store.plan import Shard
+from attrdet.store.run import Receipt, Run
+from attrdet.victim import Victim
+from attrdet.victim.classes import map_labels
+
+
+@dataclass(frozen=True)
+class _Subject:
+    source: str
+    photo: Photo
+    true_class: int | None
+    predicted_class: int = -1
+
+
+class ShardMaker:
+    def __init__(self, images: Folder, out: Folder, recipe: Recipe, device: torch.device) -> None:
+        self.images, self.run, self.recipe = images, Run(out), recipe
+        self.victim = Victim.load(recipe.victim, recipe.image_size, recipe.precision, device)
+        self.threads = ThreadPoolExecutor(torch.get_num_threads())  # For decoding and encoding.
+
+    def describe(self, labels: Sequence[str], from_folders: bool) -> VictimFacts:
+        """Also raises InputError for any setting that this victim cannot serve."""
+        traits, network = self.victim.traits, self.victim.network
+        classes = map_labels(traits, labels, from_folders) if labels else {}
+        for name in self.recipe.attacks:
+            check_attack(self.victim, self.recipe.attack(name))
+        check_attributions(self.victim, self.recipe.attributions, self.recipe.attribution_settings)
+        path = f"{str(network.dtype).removeprefix('torch.')} on {self.victim.device.type}"
+        return VictimFacts(traits.digest, traits.size, classes, path + ", fused" * network.fused)
+
+    def work(self, shard: Shard) -> Iterator[float]:
+        """Yields how many of the shard's photos are done, and publishes the shard at the end."""
+        self.victim.expect(self.run.manifest.victim_digest)
+        receipt = Receipt(photos=len(shard.sources))
+        rows: list[shards.Row] = []
+        variants = (BENIGN, *self.recipe.attacks)
+        selected = self._select(shard, self.run.manifest.classes, receipt)
+        # Several batches at a time: attacks regroup the photos by the settings that they drew.
+        for subjects in batched(selected, 4 * self.victim.batch_size):
+            for done, variant in enumerate(variants, 1):
+                rows += self._rows(subjects, variant)
+                yield receipt.kept + len(subjects) * done / len(variants)
+            receipt.splits.update(split_of(each.photo, self.recipe.seed) for each in subjects)
+        for row in rows:
+            if row["label"]:
+                receipt.fooled[row["split"]][row["attack"]] += 1
+            for column, cell in row.items():
+                if isinstance(cell, Future):
+                    row[column] = {"bytes": cell.result(), "path": None}
+        rows.sort(key=lambda row: row["source"])
+        parquet = shards.encode(rows, self.recipe.attributions) if rows else None
+        self.run.publish(shard.index, parquet, receipt)
+        yield receipt.photos
+
+    def _select(
+        self, shard: Shard, classes: Mapping[str, int], receipt: Receipt
+    ) -> Iterator[_Subject]:
+        def loaded() -> Iterator[_Subject]:
+            photos = self.threads.map(self._load, shard.sources)
+            for source, label, photo in zip(shard.sources, shard.labels, photos, strict=True):
+                if isinstance(photo, Photo):
+                    yield _Subject(source, photo, classes.get(label))
+                elif isinstance(photo, str):
+                    receipt.dropped[photo] += 1
+                else:
+                    receipt.dropped["unreadable"] += 1
+                    receipt.unreadable[source] = str(photo)
+
+        for subjects in batched(loaded(), self.victim.batch_size):
+            predictions = self.victim.predict(self._pixels(subjects)).tolist()
+            for subject, predicted in zip(subjects, predictions, strict=True):
+                true = predicted if subject.true_class is None else subject.true_class
+                if self.recipe.selection.correct_only and true != predicted:
+                    receipt.dropped["misclassified"] += 1
+                else:
+                    yield replace(subject, true_class=true, predicted_class=predicted)
+
+    def _load(self, source: str) -> Photo | str | UnreadableImage:
+        """The photo, or the reason to drop it. A storage fault is no such reason, and raises."""
+        traits = self.victim.traits
+        try:
+            file = io.BytesIO(self.images.read(source))
+            photo = read_photo(file, traits.size, traits.interpolation)
+        except UnreadableImage as error:
+            return error
+        except (FileNotFoundError, PermissionError) as error:
+            if not self.images.entries():
+                raise AttrdetError(f"A worker cannot see {self.images}; share it.") from error
+            return UnreadableImage("missing or not permitted")
+        return rejection(photo, self.recipe.selection) or photo
+
+    def _pixels(self, subjects: list[_Subject]) -> Tensor:
+        return stack((subject.photo.pixels for subject in subjects), self.victim.device)
+
+    def _rows(self, subjects: list[_Subject], variant: str) -> list[shards.Row]:
+        victim, recipe = self.victim, self.recipe
+        images = Attacked(self._pixels(subjects))
+        clean = torch.tensor([each.predicted_class for each in subjects], device=victim.device)
+        predicted, kept = clean, list(range(len(subjects)))
+        if variant != BENIGN:
+            seeds = [derive(recipe.seed, variant, each.photo.digest) for each in subjects]
+            images = attack(victim, recipe.attack(variant), images.pixels, clean, seeds)
+            predicted = victim.predict(images.pixels)
+            # An attack that happens to correct the victim has not fooled it.
+            kept = [
+                i
+                for i, (each, now) in enumerate(zip(subjects, predicted.tolist(), strict=True))
+                if now not in (each.predicted_class, each.true_class)
+            ]
+        if not kept:
+            return []
+        pixels, predicted = images.pixels[kept], predicted[kept]
+        maps = heatmaps(victim, recipe.attributions, recipe.attribution_settings, pixels, predicted)
+        pictures = {"image": pixels} | {shards.heatmap_column(k): v for k, v in maps.items()}
+        arrays = {column: tensor.cpu().numpy() for column, tensor in pictures.items()}
+        return [
+            {
+                "source": subjects[i].source,
+                "split": split_of(subjects[i].photo, recipe.seed),
+                "attack": variant,
+                "label": int(variant != BENIGN),
+                "true_class": subjects[i].true_class,
+                "predicted_class": predicted_class,
+                "box": None if images.boxes is None else images.boxes[i].tolist(),
+            }
+            | {column: self.threads.submit(encode_png, a[row]) for column, a in arrays.items()}
+            for row, (i, predicted_class) in enumerate(zip(kept, predicted.tolist(), strict=True))
+        ]

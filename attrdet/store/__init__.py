@@ -1,0 +1,1 @@
+"""Photos, shards and run folders, on any filesystem that pyarrow knows."""

@@ -1,0 +1,82 @@
+"""Image files to and from 3×H×W arrays of bytes."""
+
+import hashlib
+import io
+import warnings
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from attrdet.errors import InputError, gist
+
+Pixels = NDArray[np.uint8]
+
+SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
+MAX_PIXELS = 80_000_000
+
+
+class UnreadableImage(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class Photo:
+    pixels: Pixels  # At the victim's input size.
+    size: tuple[int, int]  # The upright file's width and height.
+    colour: bool
+    digest: str  # Of the decoded photo, so that copies under other names or formats share it.
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def read_photo(source: IO[bytes] | str | Image.Image, size: int, interpolation: str) -> Photo:
+    """The whole photo, upright and squeezed to size×size. One of that size is left as it is."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            if isinstance(source, Image.Image):
+                return _convert(source, size, interpolation)
+            with Image.open(source, formats=FORMATS) as image:
+                return _convert(image, size, interpolation)
+    except UnidentifiedImageError as error:
+        raise UnreadableImage("not an image in a known format") from error
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UnreadableImage(getattr(error, "strerror", None) or gist(error)) from error
+
+
+def _convert(image: Image.Image, size: int, interpolation: str) -> Photo:
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(f"larger than the limit of {MAX_PIXELS // 10**6} megapixels")
+    if image.mode == "F":
+        raise ValueError("floating-point pixels have no fixed range")
+    colour = Image.getmodebase(image.mode) != "L"
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it.
+        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    image = image.convert("RGB")
+    digest = hashlib.sha256(image.tobytes()).hexdigest()[:32]
+    resized = image.resize((size, size), Image.Resampling[interpolation.upper()])
+    return Photo(to_array(resized), image.size, colour, digest)
+
+
+def to_array(image: Image.Image) -> Pixels:
+    return np.asarray(image).transpose(2, 0, 1)
+
+
+def to_image(pixels: Pixels) -> Image.Image:
+    return Image.fromarray(np.ascontiguousarray(pixels.transpose(1, 2, 0)))
+
+
+def encode_png(pixels: Pixels) -> bytes:
+    buffer = io.BytesIO()
+    to_image(pixels).save(buffer, "PNG", compress_level=1)
+    return buffer.getvalue()
+
+
+def decode_png(data: bytes) -> Pixels:
+    return to_array(Image.open(io.BytesIO(data), formats=["PNG"]))
