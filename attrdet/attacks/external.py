@@ -13,7 +13,7 @@ from attrdet.recipe import Torchattack
 from attrdet.seeds import seeded
 from attrdet.victim import Victim, to_unit
 
-OVERSHOOTS = (1.0, 1.1, 1.25, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0)
+OVERSHOOTS = [1.2**power for power in range(24)]
 
 
 def torchattack(
@@ -61,7 +61,7 @@ def _round(victim: Victim, attack: Any, image: Tensor, found: Tensor, label: Ten
     if getattr(attack, "eps", None) is not None and norm in BALLS:
         return BALLS[norm](image, image.new_full((1, 1, 1, 1), attack.eps)).round(found)
     # A minimal-norm attack has no budget, and rounding undoes it: go just far enough to survive.
-    for overshoot in OVERSHOOTS:
+    for overshoot in () if torch.equal(found, image) else OVERSHOOTS:
         pixels = to_pixels(image + overshoot * (found - image))
         if victim.predict(pixels) != label:
             return pixels

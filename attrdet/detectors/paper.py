@@ -35,9 +35,13 @@ class HeatmapClassifier(Design):
         return Findings(logits[:, 1] - logits[:, 0])
 
 
-def _backbone(architecture: str, size: int) -> Any:
+def check_architecture(architecture: str) -> None:
     if not timm.is_model(architecture):
         raise InputError(f"Unknown architecture {architecture!r}; use a timm name, as resnet101.")
+
+
+def _backbone(architecture: str, size: int) -> Any:
+    check_architecture(architecture)
     options: dict[str, Any] = {}
     if architecture.startswith("resnet"):
         options["zero_init_last"] = False  # As in torchvision, which the paper trains.

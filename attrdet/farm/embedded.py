@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,15 +11,12 @@ from typing import Any
 from attrdet.console import say
 from attrdet.errors import AttrdetError
 
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Loopback only, on Linux too. Read at import.
     "RAY_AUTH_MODE": "token",  # The dashboard runs any code that it is sent.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "GLOO_SOCKET_IFNAME": LOOPBACK,
-    "NCCL_SOCKET_IFNAME": LOOPBACK,
 }
 
 
@@ -54,8 +50,8 @@ def private_home() -> Iterator[Path]:
 
 
 @contextmanager
-def embedded_ray(**options: Any) -> Iterator[Path]:
-    """Starts Ray with `ray.init`'s options. Yields a private folder that its workers can see."""
+def embedded_ray(**options: Any) -> Iterator[None]:
+    """Runs Ray, with further options for `ray.init`."""
     with private_home() as home:
         import ray
         from ray._private import ray_constants
@@ -77,6 +73,6 @@ def embedded_ray(**options: Any) -> Iterator[Path]:
                 )
             if context.dashboard_url:
                 say(f"Ray dashboard: http://{context.dashboard_url} (its token is in {home}/token)")
-            yield home
+            yield
         finally:
             ray.shutdown()

@@ -83,7 +83,7 @@ class Pool(AbstractContextManager["Pool"]):
                 self._jobs[actor.work.remote(job.task)] = _Job(actor, job.task, job.attempt)
 
     def _spawn(self, attempt: int = 1) -> None:
-        actor = self._class.options(
+        actor: Any = self._class.options(
             name=f"{self._name}-{len(self.actors)}",
             num_cpus=self._slots.cpus,
             num_gpus=int(self._slots.gpu),

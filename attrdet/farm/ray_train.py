@@ -2,9 +2,10 @@
 
 import logging
 import os
+import sys
+import tempfile
 import uuid
 from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ import torch
 import torch.distributed as dist
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.train.torch.config import _TorchBackend
+from ray.train.v2.api.config import FailureConfig, RunConfig
 
+from attrdet.console import say
 from attrdet.errors import InputError
 from attrdet.farm.embedded import environment
 from attrdet.farm.pool import ATTEMPTS, explain
@@ -25,70 +28,45 @@ from attrdet.stages.syllabus import Syllabus
 
 # Reporting an epoch waits for the controller's next look at the workers, by default 2 s away.
 CONTROLLER = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2"}
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-@dataclass
-class FileRendezvous(TorchConfig):
-    """Ranks on one machine meet through a file: torch's TCP store listens on every interface."""
-
-    folder: str = ""
-
-    @property
-    def backend_cls(self) -> type[_TorchBackend]:
-        return _FileBackend
-
-
-class _FileBackend(_TorchBackend):
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        url, count = Path(backend_config.folder, uuid.uuid4().hex).as_uri(), len(worker_group)
-        joins = [
-            worker_group.execute_single_async(rank, _join, backend_config.backend, url, rank, count)
-            for rank in range(count)
-        ]
-        ray.get(joins)
-
-
-def _join(backend: str, url: str, rank: int, count: int) -> None:
-    dist.init_process_group(backend, init_method=url, rank=rank, world_size=count)
-
-
-def fit(syllabus: Syllabus, slots: Slots, scratch: Path | None) -> None:
-    folder = syllabus.run.folder
-    # The same name resumes. Detectors train in order, so the last is the same until the end.
-    name = "train-" + fingerprint(syllabus.detectors[-1].fingerprint, slots.count)
-    gpus = slots.gpu and ray.get(_has_cuda.remote())
+def fit(syllabus: Syllabus, slots: Slots) -> None:
+    """Trains, and after a failure that is not the user's mistake resumes from the checkpoint."""
     logging.getLogger("ray.train").setLevel(logging.ERROR)
     with environment(CONTROLLER):
-        trainer = TorchTrainer(
-            _rank,
-            train_loop_config={"syllabus": syllabus},
-            torch_config=(
-                FileRendezvous(backend="nccl" if gpus else "gloo", folder=str(scratch))
-                if scratch
-                else TorchConfig(backend="nccl" if gpus else "gloo")
-            ),
-            scaling_config=ray.train.ScalingConfig(
-                num_workers=slots.count, use_gpu=gpus, resources_per_worker={"CPU": slots.cpus}
-            ),
-            run_config=ray.train.RunConfig(
-                name=name,
-                storage_path=folder.path("checkpoints"),
-                storage_filesystem=folder.filesystem,
-                checkpoint_config=ray.train.CheckpointConfig(num_to_keep=1),
-                failure_config=ray.train.FailureConfig(
-                    max_failures=ATTEMPTS - 1, controller_failure_limit=ATTEMPTS - 1
-                ),
-                worker_runtime_env={"env_vars": slots.environment()},
-            ),
-        )
-        try:
-            result = trainer.fit()
-        except ray.train.TrainingFailedError as error:
-            failures = getattr(error, "worker_failures", {})
-            raise explain(next(iter(failures.values()), error), "Training") from error
-    if mistake := (result.metrics or {}).get("mistake"):
-        folder.delete(f"checkpoints/{name}")
-        raise InputError(mistake)
+        for attempt in range(1, ATTEMPTS + 1):
+            try:
+                _trainer(syllabus, slots).fit()
+                return
+            except ray.train.TrainingFailedError as error:
+                failures = getattr(error, "worker_failures", {})
+                problem = explain(next(iter(failures.values()), error), "Training")
+                if isinstance(problem, InputError) or attempt == ATTEMPTS:
+                    raise problem from error
+                say(f"{problem} Resuming on new workers.")
+
+
+def _trainer(syllabus: Syllabus, slots: Slots) -> TorchTrainer:
+    folder = syllabus.run.folder
+    gpus = slots.gpu and ray.get(_has_cuda.remote())
+    return TorchTrainer(
+        _rank,
+        train_loop_config={"syllabus": syllabus},
+        torch_config=_Config(backend="nccl" if gpus else "gloo"),
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=slots.count, use_gpu=gpus, resources_per_worker={"CPU": slots.cpus}
+        ),
+        run_config=RunConfig(
+            # The same name resumes. Detectors train in order, so the last stays until the end.
+            name="train-" + fingerprint(syllabus.detectors[-1].fingerprint),
+            storage_path=folder.path("checkpoints"),
+            storage_filesystem=folder.filesystem,
+            checkpoint_config=ray.train.CheckpointConfig(num_to_keep=1),
+            failure_config=FailureConfig(controller_failure_limit=0),
+            worker_runtime_env={"env_vars": slots.environment()},
+        ),
+    )
 
 
 @ray.remote(num_cpus=0, num_gpus=1)
@@ -106,6 +84,31 @@ def _rank(config: dict[str, Syllabus]) -> None:
     context, checkpoint = ray.train.get_context(), ray.train.get_checkpoint()
     device = get_device() if dist.get_backend() == "nccl" else torch.device("cpu")
     ranks = Ranks(device, context.get_world_rank(), context.get_world_size())
-    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     with checkpoint.as_directory() if checkpoint else nullcontext() as resume:
         train_detectors(config["syllabus"], ranks, report, Path(resume) if resume else None)
+
+
+class _Config(TorchConfig):
+    @property
+    def backend_cls(self) -> type[_TorchBackend]:
+        return _Backend
+
+
+class _Backend(_TorchBackend):
+    """Ranks on one node meet through a file: torch's TCP store listens on every interface."""
+
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        nodes = worker_group.execute(lambda: ray.get_runtime_context().get_node_id())
+        if len(set(nodes)) > 1:
+            super().on_start(worker_group, backend_config)
+            return
+        meeting = (backend_config.backend, f"attrdet-{uuid.uuid4().hex}", len(nodes))
+        ray.get(
+            [worker_group.execute_single_async(i, _join, *meeting, i) for i in range(len(nodes))]
+        )
+
+
+def _join(backend: str, file: str, count: int, rank: int) -> None:
+    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
+    url = Path(tempfile.gettempdir(), file).as_uri()
+    dist.init_process_group(backend, init_method=url, rank=rank, world_size=count)

@@ -3,7 +3,6 @@
 import logging
 import os
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from attrdet.console import say
@@ -19,7 +18,6 @@ class Session(ExitStack):
         """`cpus` is the number for each worker; by default they share what there is."""
         super().__init__()
         self.address, self.cpus = address or os.environ.get("RAY_ADDRESS"), cpus
-        self.scratch: Path | None = None  # An embedded Ray's private folder.
         self._connected = False
 
     def slots(self, wanted: int | None, useful: int) -> Slots:
@@ -34,7 +32,7 @@ class Session(ExitStack):
 
     def _connect(self) -> None:
         if self.address in (None, "", "local"):
-            self.scratch = self.enter_context(embedded_ray(**QUIET))
+            self.enter_context(embedded_ray(**QUIET))
             return
         self.enter_context(environment({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}))
         import ray

@@ -23,7 +23,7 @@ def train(session: Session, syllabus: Syllabus, workers: int | None) -> None:
         watcher = threading.Thread(target=_watch, args=(syllabus, update, finished), daemon=True)
         watcher.start()
         try:
-            fit(syllabus, slots, session.scratch)
+            fit(syllabus, slots)
         finally:
             finished.set()
             watcher.join()

@@ -39,7 +39,7 @@ class Examples:
         records = np.empty(len(rows), self._record)
         for record, row in zip(records.view(np.uint8).reshape(len(rows), -1), rows, strict=True):
             self._file.seek(row * self._record.itemsize)
-            self._file.readinto(record)
+            self._file.readinto(record.data)
         tensors = {
             name: torch.from_numpy(records[name].copy()) for name in records.dtype.names or ()
         }

@@ -15,12 +15,12 @@ from attrdet.errors import AttrdetError
 from attrdet.recipe import BENIGN, Recipe
 from attrdet.seeds import derive
 from attrdet.stages.batching import batched, stack
-from attrdet.stages.planning import VictimFacts
+from attrdet.stages.planning import VictimFacts, Work
 from attrdet.stages.selection import rejection, split_of
 from attrdet.store import shards
 from attrdet.store.folder import Folder
 from attrdet.store.images import Photo, UnreadableImage, encode_png, read_photo
-from attrdet.store.plan import Shard
+from attrdet.store.plan import Shard, shards_of
 from attrdet.store.run import Receipt, Run
 from attrdet.victim import Victim
 from attrdet.victim.classes import map_labels
@@ -47,6 +47,10 @@ class ShardMaker:
         for name in self.recipe.attacks:
             check_attack(self.victim, self.recipe.attack(name))
         check_attributions(self.victim, self.recipe.attributions, self.recipe.attribution_settings)
+        if self.recipe.training.detectors == "paper":  # Better now than after hours of this.
+            from attrdet.detectors.paper import check_architecture
+
+            check_architecture(self.recipe.training.architecture)
         path = f"{str(network.dtype).removeprefix('torch.')} on {self.victim.device.type}"
         return VictimFacts(traits.digest, traits.size, classes, path + ", fused" * network.fused)
 
@@ -148,3 +152,12 @@ class ShardMaker:
             | {column: self.threads.submit(encode_png, a[row]) for column, a in arrays.items()}
             for row, (i, predicted_class) in enumerate(zip(kept, predicted.tolist(), strict=True))
         ]
+
+
+def generate_in_process(work: Work, device: torch.device) -> None:
+    """All that the actors would do, without Ray."""
+    maker = ShardMaker(work.images, work.run.folder, work.recipe, device)
+    work.commit(maker.describe(work.labels(), work.from_folders))
+    for shard in shards_of(work.plan, work.pending):
+        for _ in maker.work(shard):
+            pass

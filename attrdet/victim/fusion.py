@@ -21,11 +21,12 @@ def fuse(model: nn.Module, example: torch.Tensor, dtype: torch.dtype) -> fx.Grap
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
     ShapeProp(traced).propagate(example)
+    stem = _stem(traced)
     for node in list(graph.nodes):
         conv = module_of(traced, node)
         plain = type(conv) is nn.Conv2d and conv.padding_mode == "zeros"
         if plain and isinstance(conv, nn.Conv2d) and not isinstance(conv.padding, str):
-            _fuse_from(traced, node, conv, dtype)
+            _fuse_from(traced, node, conv, dtype, node in stem)
     traced.delete_all_unused_submodules()
     traced.recompile()
     return traced
@@ -37,7 +38,9 @@ def module_of(traced: fx.GraphModule, node: fx.Node | None) -> nn.Module | None:
     return traced.get_submodule(str(node.target))
 
 
-def _fuse_from(traced: fx.GraphModule, start: fx.Node, conv: nn.Conv2d, dtype: torch.dtype) -> None:
+def _fuse_from(
+    traced: fx.GraphModule, start: fx.Node, conv: nn.Conv2d, dtype: torch.dtype, stem: bool
+) -> None:
     chain, args = [start], [start.args[0]]
 
     def follower() -> fx.Node | None:
@@ -56,13 +59,25 @@ def _fuse_from(traced: fx.GraphModule, start: fx.Node, conv: nn.Conv2d, dtype: t
         chain.append(node)
 
     name = f"fused_{start.name}"
-    traced.add_submodule(name, FusedConv(conv, relu, dtype))
+    traced.add_submodule(name, FusedConv(conv, relu, dtype, stem))
     with traced.graph.inserting_after(chain[-1]):
         fused = traced.graph.call_module(name, tuple(args))
     fused.meta = chain[-1].meta
     chain[-1].replace_all_uses_with(fused)
     for node in reversed(chain):
         traced.graph.erase_node(node)
+
+
+def _stem(traced: fx.GraphModule) -> list[fx.Node]:
+    """The convolutions before the first max pooling, if it comes after three at most."""
+    convs: list[fx.Node] = []
+    for node in traced.graph.nodes:
+        module = module_of(traced, node)
+        if isinstance(module, nn.MaxPool2d):
+            return convs if len(convs) <= 3 else []
+        if isinstance(module, nn.Conv2d):
+            convs.append(node)
+    return []
 
 
 def _added_to(value: fx.Node, node: fx.Node) -> fx.Node | None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_input
 
 from attrdet.victim.guided import guiding
 
@@ -31,7 +32,7 @@ class Kernel:
         return y.relu_() if relu else y
 
     def backward(self, grad: Tensor, shape: torch.Size, padding: Pair) -> Tensor:
-        return torch.nn.grad.conv2d_input(
+        return conv2d_input(
             shape, self.weight, grad, self.stride, padding, self.dilation, self.groups
         )
 
@@ -99,12 +100,35 @@ class OneDnnKernel(Kernel):
         return F.pad(out, (-left, left + width - w * sx, -top, top + height - h * sy))
 
 
+class StemKernel:
+    """Forward in fp32 and backward in 16 bits, for the layers before the first max pooling.
+
+    In bf16, neighbouring cells of a smooth region tie, and the pooling then sends the gradient to
+    the wrong one. That is most of the noise that 16 bits would add to a heat map.
+    """
+
+    def __init__(self, exact: Kernel, fast: Kernel) -> None:
+        self.exact, self.fast = exact, fast
+
+    def forward(self, x: Tensor, shortcut: Tensor | None, padding: Pair, relu: bool) -> Tensor:
+        return self.exact.forward(x, shortcut, padding, relu)
+
+    def backward(self, grad: Tensor, shape: torch.Size, padding: Pair) -> Tensor:
+        return self.fast.backward(grad.to(self.fast.weight.dtype), shape, padding)
+
+
 class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, shortcut: Tensor | None, kernel: Kernel, padding: Pair, relu: bool
+        ctx: Any,
+        x: Tensor,
+        shortcut: Tensor | None,
+        kernel: Kernel | StemKernel,
+        padding: Pair,
+        relu: bool,
     ) -> Tensor:
-        y = kernel.forward(x, shortcut, padding, relu)
+        with torch.autocast(x.device.type, enabled=False):
+            y = kernel.forward(x, shortcut, padding, relu)
         ctx.call = (kernel, x.shape, padding, relu)
         if relu:
             ctx.save_for_backward(y)
@@ -127,7 +151,7 @@ class _Convolve(torch.autograd.Function):
 class FusedConv(nn.Module):
     """relu(conv(x) + shortcut); the shortcut and the ReLU are optional."""
 
-    def __init__(self, conv: nn.Conv2d, relu: bool, dtype: torch.dtype) -> None:
+    def __init__(self, conv: nn.Conv2d, relu: bool, dtype: torch.dtype, stem: bool = False) -> None:
         super().__init__()
         assert not isinstance(conv.padding, str)
         self.padding, self.stride, self.dilation = conv.padding, conv.stride, conv.dilation
@@ -138,7 +162,11 @@ class FusedConv(nn.Module):
             and (conv.groups, conv.dilation) == (1, (1, 1))
             and all(p < k for p, k in zip(conv.padding, conv.kernel_size, strict=True))
         )
-        self.kernel = (OneDnnKernel if onednn else Kernel)(conv, dtype)
+        kind = OneDnnKernel if onednn else Kernel
+        self.kernel: Kernel | StemKernel = kind(conv, dtype)
+        if stem and dtype != torch.float32:
+            self.kernel = StemKernel(kind(conv, torch.float32), kind(conv, dtype))
+            self.dtype = torch.float32
 
     def forward(self, x: Tensor, shortcut: Tensor | None = None, pad: bool = True) -> Tensor:
         x = self._native(x)

@@ -84,11 +84,10 @@ def _copy(model: nn.Module, probe: Tensor, dtype: torch.dtype, fused: bool) -> N
     if fused:
         body = fuse(body, probe[:1], dtype)
     layers = [(name, m) for name, m in body.named_modules() if type(m) in (nn.Linear, nn.Conv2d)]
-    if dtype != torch.float32 and layers:
-        if isinstance(layers[-1][1], nn.Linear):
-            name, head = layers.pop()
-            body.set_submodule(name, _Fp32(head))
-        for _, layer in layers:
+    for name, layer in layers if dtype != torch.float32 else ():
+        if layer is layers[-1][1] and isinstance(layer, nn.Linear):
+            body.set_submodule(name, _Fp32(layer))
+        else:
             layer.to(dtype)
     return Network(body.eval(), dtype, torch.channels_last)
 
