@@ -13,9 +13,10 @@ import ray
 import ray.train
 import torch
 import torch.distributed as dist
-from ray.train.torch import TorchConfig, TorchTrainer, get_device
+from ray.train.torch import TorchConfig, get_device
 from ray.train.torch.config import _TorchBackend
-from ray.train.v2.api.config import FailureConfig, RunConfig
+from ray.train.v2.api.config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
+from ray.train.v2.torch.torch_trainer import TorchTrainer
 
 from attrdet.console import say
 from attrdet.errors import InputError
@@ -54,7 +55,7 @@ def _trainer(syllabus: Syllabus, slots: Slots) -> TorchTrainer:
         _rank,
         train_loop_config={"syllabus": syllabus},
         torch_config=_Config(backend="nccl" if gpus else "gloo"),
-        scaling_config=ray.train.ScalingConfig(
+        scaling_config=ScalingConfig(
             num_workers=slots.count, use_gpu=gpus, resources_per_worker={"CPU": slots.cpus}
         ),
         run_config=RunConfig(
@@ -62,7 +63,7 @@ def _trainer(syllabus: Syllabus, slots: Slots) -> TorchTrainer:
             name="train-" + fingerprint(syllabus.detectors[-1].fingerprint),
             storage_path=folder.path("checkpoints"),
             storage_filesystem=folder.filesystem,
-            checkpoint_config=ray.train.CheckpointConfig(num_to_keep=1),
+            checkpoint_config=CheckpointConfig(num_to_keep=1),
             failure_config=FailureConfig(controller_failure_limit=0),
             worker_runtime_env={"env_vars": slots.environment()},
         ),

@@ -10,10 +10,16 @@ MEMORY_PER_WORKER = 2 * 2**30
 MOST_CPUS_PER_GPU = 8
 
 # glibc returns each freed tensor to the kernel, and faults its pages in again for the next one.
-ALLOCATOR = ":".join(
+_MALLOC = ":".join(
     f"glibc.malloc.{setting}"
     for setting in ("mmap_max=0", f"trim_threshold={2**34}", "hugetlb=1", "arena_max=1")
 )
+WORKER_ENVIRONMENT = {
+    "GLIBC_TUNABLES": _MALLOC,
+    # A patch's windows come in many shapes, and oneDNN would keep the code for 1,024 of them.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
+    "LRU_CACHE_CAPACITY": "256",
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Slots:
         )
 
     def environment(self) -> dict[str, str]:
-        return {"GLIBC_TUNABLES": ALLOCATOR, "OMP_NUM_THREADS": str(max(1, self.cpus))}
+        return WORKER_ENVIRONMENT | {"OMP_NUM_THREADS": str(max(1, self.cpus))}
 
 
 def fit(

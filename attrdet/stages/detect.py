@@ -63,7 +63,7 @@ class Detector:
         else:
             loaded = load_classifier(trusted_victim(config.victim, victim), config.image_size)
         self._victim = Victim(*loaded, precision, device).expect(config.victim_digest)
-        _ = self._victim.network  # Tuned now, so that the first verdict is as fast as the rest.
+        _ = self._victim.fp32_network  # Tuned now, so that the first verdict is fast too.
 
     def __call__(self, images: Source | Iterable[Source] | Tensor) -> list[Verdict]:
         """A verdict for each path, PIL image, or row of an N×3×H×W tensor (uint8, or in [0, 1])."""

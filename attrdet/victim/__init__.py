@@ -64,7 +64,16 @@ class Victim:
         """The classes that the unmodified fp32 victim gives to 8-bit images."""
         # cuDNN would otherwise round fp32 convolutions to TF32.
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            return self.in_batches(lambda x: self.reference(to_unit(x)).argmax(1), pixels)
+            return self.in_batches(self._predict, pixels)
+
+    def _predict(self, pixels: Tensor) -> Tensor:
+        """The fused fp32 copy differs in the sixth digit, so only close calls need the original."""
+        images = to_unit(pixels)
+        logits = self.fp32_network(images)
+        first, second = logits.topk(2).values.unbind(1)
+        if (close := first - second < 1e-2 * logits.abs().amax(1)).any():
+            logits[close] = self.reference(images[close])
+        return logits.argmax(1)
 
     def in_batches(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         """Maps `function` over batches of the tensors' rows, halving them when memory runs out."""

@@ -7,7 +7,6 @@ feature map, a layer runs on that window alone, with its border taken from the c
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -36,7 +35,10 @@ def restrict(traced: fx.GraphModule, images: Tensor, patch: Window) -> Callable[
     planner = _Planner(traced, patch)
     with torch.no_grad():
         planner.run(images)
-    return fx.GraphModule(traced, planner.cone)
+    # Not a GraphModule, whose generated code torch keeps for ever. The reframes are passed in
+    # because a graph is freed only by the cycle collector, and they hold megabytes.
+    cone, reframes = planner.cone, planner.reframes
+    return lambda contents: fx.Interpreter(traced, graph=cone).run(reframes, contents)
 
 
 class _Planner(fx.Interpreter):
@@ -46,6 +48,8 @@ class _Planner(fx.Interpreter):
         super().__init__(traced)
         self.traced, self.patch = traced, patch
         self.cone = fx.Graph()
+        self.reframes: list[Reframe] = []
+        self._reframes = self.cone.placeholder("reframes")
         self.twins: dict[fx.Node, fx.Node] = {}
         self.reach: dict[fx.Node, _Reach] = {}  # Values held as a window.
         self.everywhere: set[fx.Node] = set()  # Values that the patch may change anywhere.
@@ -119,9 +123,13 @@ class _Planner(fx.Interpreter):
         held = self.reach[node].window
         if held.same(window):
             return self.twins[node]
-        reframe = partial(Reframe(held, window, self.env[node], padding))
-        reframe.__name__ = "reframe"  # type: ignore[attr-defined]
-        return self.cone.call_function(reframe, (self.twins[node],))
+        self.reframes.append(Reframe(held, window, self.env[node], padding))
+        args = (self._reframes, len(self.reframes) - 1, self.twins[node])
+        return self.cone.call_function(_reframe, args)
+
+
+def _reframe(reframes: list[Reframe], index: int, x: Tensor) -> Tensor:
+    return reframes[index](x)
 
 
 def _union(spans: list[tuple[Tensor, Tensor]], clean: Tensor) -> _Reach:

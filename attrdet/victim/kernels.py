@@ -4,6 +4,7 @@ The backward pass yields the input's gradient only, so it needs no saved input. 
 directions are oneDNN convolutions over weights that were packed once.
 """
 
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -42,14 +43,15 @@ class OneDnnKernel(Kernel):
 
     def __init__(self, conv: nn.Conv2d, dtype: torch.dtype) -> None:
         super().__init__(conv, dtype)
-        self._packed: dict[tuple[Any, ...], Tensor] = {}
+        self._packs: dict[Hashable, Tensor] = {}
 
     def forward(self, x: Tensor, shortcut: Tensor | None, padding: Pair, relu: bool) -> Tensor:
         geometry = (padding, self.stride, (1, 1), 1)
-        key = ("forward", x.shape[2:], padding)
-        if key not in self._packed:
-            self._packed[key] = ONEDNN._reorder_convolution_weight(self.weight, *geometry, x.shape)
-        conv = (self._packed[key], self.bias, *geometry)
+        weight = self._packed(
+            ("forward", x.shape[2:], padding),
+            lambda: ONEDNN._reorder_convolution_weight(self.weight, *geometry, x.shape),
+        )
+        conv = (weight, self.bias, *geometry)
         if shortcut is None:
             return ONEDNN._convolution_pointwise(x, *conv, "relu" if relu else "none", [], "")
         return ONEDNN._convolution_pointwise.binary(
@@ -65,13 +67,14 @@ class OneDnnKernel(Kernel):
             for i in (0, 1)
         ]
         geometry = (padding, spare, self.stride, (1, 1), 1)
-        key = ("backward", shape[2:], padding)
-        if key not in self._packed:
-            self._packed[key] = ONEDNN._reorder_convolution_transpose_weight(
+        weight = self._packed(
+            ("backward", shape[2:], padding),
+            lambda: ONEDNN._reorder_convolution_transpose_weight(
                 self.weight, *geometry, grad.shape
-            )
+            ),
+        )
         return ONEDNN._convolution_transpose_pointwise(
-            grad, self._packed[key], None, *geometry, "none", [], ""
+            grad, weight, None, *geometry, "none", [], ""
         )
 
     def _by_phases(self, grad: Tensor, shape: torch.Size, padding: Pair) -> Tensor:
@@ -82,15 +85,15 @@ class OneDnnKernel(Kernel):
         plain = (sy, sx) == (1, 1)
         border = (ty - 1 - padding[0], tx - 1 - padding[1]) if plain else (ty - 1, tx - 1)
         geometry = (border, (1, 1), (1, 1), 1)
-        key = ("backward", shape[2:], padding)
-        if key not in self._packed:
+
+        def pack() -> Tensor:
             weight = F.pad(self.weight, (0, tx * sx - kx, 0, ty * sy - ky))
             weight = weight.reshape(-1, channels, ty, sy, tx, sx).permute(3, 5, 1, 0, 2, 4)
             weight = weight.flatten(0, 2).flip(2, 3).contiguous()
-            self._packed[key] = ONEDNN._reorder_convolution_weight(weight, *geometry, grad.shape)
-        out = ONEDNN._convolution_pointwise(
-            grad, self._packed[key], None, *geometry, "none", [], ""
-        )
+            return ONEDNN._reorder_convolution_weight(weight, *geometry, grad.shape)
+
+        weight = self._packed(("backward", shape[2:], padding), pack)
+        out = ONEDNN._convolution_pointwise(grad, weight, None, *geometry, "none", [], "")
         if plain:
             return out
         h, w = out.shape[2:]
@@ -98,6 +101,14 @@ class OneDnnKernel(Kernel):
         out = out.reshape(n, h * sy, w * sx, channels).permute(0, 3, 1, 2)
         top, left = padding
         return F.pad(out, (-left, left + width - w * sx, -top, top + height - h * sy))
+
+    def _packed(self, key: Hashable, pack: Callable[[], Tensor]) -> Tensor:
+        """The best layout depends on the input's size, and a patch's windows come in many sizes."""
+        if (weight := self._packs.get(key)) is None:
+            if len(self._packs) >= 4:  # Both directions, for whole images and for one window.
+                self._packs.clear()
+            weight = self._packs[key] = pack()
+        return weight
 
 
 class StemKernel:

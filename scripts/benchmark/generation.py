@@ -5,7 +5,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from attrdet.farm.slots import ALLOCATOR
+from attrdet.console import say
+from attrdet.farm.slots import WORKER_ENVIRONMENT
 from attrdet.stages.status import status_of
 from attrdet.store.folder import Folder
 from attrdet.store.run import Run
@@ -14,7 +15,7 @@ from scripts.benchmark.stages import PAPER
 from scripts.benchmark.subjects import RANDOM_RESNET101, gather_photos
 
 STOCK, STAGES = "scripts.benchmark.stock", "scripts.benchmark.stages"
-AS_A_WORKER = os.environ | {"GLIBC_TUNABLES": ALLOCATOR}
+AS_A_WORKER = os.environ | WORKER_ENVIRONMENT
 PRECISIONS = ("auto", "fp32")
 
 
@@ -38,9 +39,7 @@ def generate(
             out = scratch / precision
             ours[precision] = _ours(victim, precision, scratch / "photos", out, offline)
             fooled[precision] = status_of(Run(Folder.at(out)))["fooled"]
-            print(
-                f"stock half: {stock[-1].seconds:.0f} s; {precision}: {ours[precision].seconds:.0f} s"
-            )
+            say(f"stock: {stock[-1].seconds:.0f} s; {precision}: {ours[precision].seconds:.0f} s")
         stages = run_module(STAGES, "stages", victim, "auto", scratch / "photos", env=AS_A_WORKER)
 
     seconds, successes = Counter[str](), Counter[str]()

@@ -7,6 +7,7 @@ Without photos it prints its best batch sizes; with them, seconds by stage and a
 
 import json
 import sys
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -129,6 +130,7 @@ class Stock:
 
 def main(victim: str, out: str, *work: str) -> None:
     plt.switch_backend("agg")
+    warnings.simplefilter("ignore", UserWarning)  # Captum announces its hooks at every call.
     torch.backends.cudnn.benchmark = True
     stock = Stock(victim, Path(out))
     if not work:
