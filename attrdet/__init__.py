@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from attrdet.errors import AttrdetError, InputError
 
 if TYPE_CHECKING:
-    from attrdet.stages.detect import Detector, Failure, Verdict
+    from attrdet.stages.detect import Detector, Failure, Guarded, Verdict
 
-__all__ = ["AttrdetError", "Detector", "Failure", "InputError", "Verdict"]
+__all__ = ["AttrdetError", "Detector", "Failure", "Guarded", "InputError", "Verdict"]
 
 
 def __getattr__(name: str) -> Any:

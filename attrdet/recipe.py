@@ -97,6 +97,7 @@ class Selection(Settings):
     rgb_only: bool = False
     correct_only: bool = False
     max_subject: Fraction = 1.0
+    splits: Many[Split] = SPLITS
 
 
 class Attribution(Settings):
@@ -119,6 +120,7 @@ class Training(Settings):
     step_epochs: Count = 30
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    false_alarms: Annotated[float, Field(gt=0, lt=1)] = 0.005  # Of the default detector.
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 60
 
 

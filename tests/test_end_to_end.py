@@ -15,8 +15,10 @@ import pytest
 import torch
 from PIL import Image
 
-from attrdet import Detector, InputError
+from attrdet import Detector, Guarded, InputError
 from attrdet.farm.embedded import SETTINGS
+from attrdet.store.folder import Folder
+from attrdet.store.run import Run
 from tests import victims
 from tests.helpers import TINY, as_pixels, attrdet, rows_of, start, write_photos
 
@@ -164,3 +166,28 @@ def test_imports_stay_light(module, absent):
     code = f"import sys, {module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not absent.intersection(loaded)
+
+
+def test_two_commands_cannot_write_to_one_run(done):
+    with Run(Folder.at(done.run)).locked():
+        assert "Another command" in attrdet("generate", cwd=done.folder, code=1)[1]
+
+
+def test_training_says_which_false_alarm_rate_its_photos_support(done):
+    assert "not 0.50%, which takes 199" in done.out
+
+
+def test_calibrate(done, tmp_path):
+    options = ("--false-alarms", 0.25, "--out", tmp_path)
+    out, _ = attrdet("calibrate", "photos", *options, cwd=done.folder)
+    assert "25.00% false alarms on 80 benign photos" in out
+    verdicts = Detector(tmp_path, TINY)(sorted((done.folder / "photos").iterdir()))
+    assert 18 <= sum(verdict.attacked for verdict in verdicts) <= 20
+
+
+def test_a_guarded_classifier(done, pixels):
+    model = victims.tiny().train()
+    logits, verdicts = Guarded(model, done.run)(pixels / 255)
+    assert model.training  # The user's own module is left as it was.
+    torch.testing.assert_close(logits, model.eval()(pixels / 255), atol=1e-4, rtol=1e-4)
+    assert [verdict.predicted_class for verdict in verdicts] == logits.argmax(1).tolist()

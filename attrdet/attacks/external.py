@@ -13,6 +13,8 @@ from attrdet.recipe import Torchattack
 from attrdet.seeds import seeded
 from attrdet.victim import Victim, to_unit
 
+# These stop at the decision boundary, and rounding undoes that: go just far enough to survive it.
+MINIMAL = ("CW", "DeepFool", "EADEN", "EADL1", "FAB")
 OVERSHOOTS = [1.2**power for power in range(24)]
 
 
@@ -56,13 +58,17 @@ def build(victim: Victim, settings: Torchattack) -> Any:
 
 
 def _round(victim: Victim, attack: Any, image: Tensor, found: Tensor, label: Tensor) -> Tensor:
+    """To 8 bits, within the attack's budget if it has one."""
     name = type(attack).__name__
     norm = str(getattr(attack, "norm", "l2" if name.endswith("L2") else "linf")).lower()
-    if getattr(attack, "eps", None) is not None and norm in BALLS:
-        return BALLS[norm](image, image.new_full((1, 1, 1, 1), attack.eps)).round(found)
-    # A minimal-norm attack has no budget, and rounding undoes it: go just far enough to survive.
-    for overshoot in () if torch.equal(found, image) else OVERSHOOTS:
-        pixels = to_pixels(image + overshoot * (found - image))
-        if victim.predict(pixels) != label:
-            return pixels
-    return to_pixels(found)
+    eps = getattr(attack, "eps", getattr(attack, "max_epsilon", None))
+    ball = BALLS[norm](image, image.new_full((1, 1, 1, 1), eps)) if eps and norm in BALLS else None
+
+    def rounded(x: Tensor) -> Tensor:
+        return ball.round(ball.project(x)) if ball else to_pixels(x)
+
+    if name in MINIMAL and not torch.equal(found, image):
+        for overshoot in OVERSHOOTS:
+            if victim.predict(pixels := rounded(image + overshoot * (found - image))) != label:
+                return pixels
+    return rounded(found)

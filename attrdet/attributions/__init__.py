@@ -39,7 +39,7 @@ def heatmaps(
     victim: Victim, names: Sequence[str], settings: Attribution, pixels: Tensor, classes: Tensor
 ) -> dict[str, Tensor]:
     """What generation stores and what `detect` shows a heat-map detector."""
-    maps = attribute(victim, names, settings, to_unit(pixels), classes)
+    maps = victim.finite(lambda: attribute(victim, names, settings, to_unit(pixels), classes))
     return {name: render(attributions) for name, attributions in maps.items()}
 
 

@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from attrdet.cli import judging, steps
 from attrdet.cli import options as o
-from attrdet.cli import steps
 from attrdet.cli.options import Options
 from attrdet.console import say
 from attrdet.errors import AttrdetError, gist
@@ -61,6 +62,7 @@ def _from_photos(name: str, step: Step, help: str) -> None:
         seed: o.Seed = None,
         epochs: o.Epochs = None,
         architecture: o.Architecture = None,
+        false_alarms: o.FalseAlarms = None,
     ) -> None:
         flags = {key: value for key, value in locals().items() if key in Options.model_fields}
         _on_ray(step, Options.gather(**flags))
@@ -80,6 +82,7 @@ def train(
     victim: o.VictimName = None,
     epochs: o.Epochs = None,
     architecture: o.Architecture = None,
+    false_alarms: o.FalseAlarms = None,
 ) -> None:
     """Train a run's detectors."""
     _on_ray(steps.train, Options.gather(**locals()))
@@ -105,22 +108,40 @@ def status(out: o.RunFolder = None, as_json: o.Json = False) -> None:
 
 @app.command()
 def detect(
-    paths: Annotated[list[str], typer.Argument(help="Image files, or folders of them.")],
-    detector: Annotated[
-        str | None,
-        typer.Option(metavar="DIR", help="A detector's or a run's folder. Default: runs/default."),
-    ] = None,
+    paths: o.Paths,
+    detector: o.DetectorFolder = None,
     victim: o.VictimName = None,
     precision: o.PrecisionName = None,
     as_json: o.Json = False,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Mask or purify flagged images, and classify again.")
+    ] = False,
+    explain: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write a picture of each verdict here.")
+    ] = None,
     fail_on_attack: Annotated[
         bool, typer.Option("--fail-on-attack", help="Exit with 3 if any image is attacked.")
     ] = False,
 ) -> None:
     """Judge images with a trained detector."""
     options = Options.gather(detector=detector, victim=victim, precision=precision)
-    attacked, failed = steps.detect(options, paths, as_json)
+    attacked, failed = judging.detect(options, paths, as_json, repair, explain)
     raise typer.Exit(1 if failed else 3 if attacked and fail_on_attack else 0)
+
+
+@app.command()
+def calibrate(
+    paths: o.Paths,
+    detector: o.DetectorFolder = None,
+    victim: o.VictimName = None,
+    false_alarms: o.FalseAlarms = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Where to save it. Default: in place.")
+    ] = None,
+) -> None:
+    """Set a detector's threshold on your own benign photos."""
+    options = Options.gather(detector=detector, victim=victim, false_alarms=false_alarms)
+    judging.calibrate(options, paths, out)
 
 
 def main() -> None:

@@ -54,7 +54,21 @@ Epochs = Annotated[int | None, _text("--epochs", "N", "Passes over the training 
 Architecture = Annotated[
     str | None, _text("--architecture", "NAME", "The timm network of the paper's detectors.")
 ]
+FalseAlarms = Annotated[
+    float | None,
+    _text("--false-alarms", "FRACTION", "The share of benign photos to flag. Default: 0.005."),
+]
+Paths = Annotated[list[str], Argument(help="Image files, or folders of them.")]
+DetectorFolder = Annotated[
+    str | None,
+    _text("--detector", "DIR", "A detector or a run. Default: runs/default, else the bundled one."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def _absolute(victim: str) -> str:
+    """Workers may have another working folder."""
+    return str(Path(victim).resolve()) if Path(victim).is_dir() else victim
 
 
 class Options(Settings):
@@ -77,13 +91,15 @@ class Options(Settings):
     seed: int | None = None
     epochs: Count | None = None
     architecture: str | None = None
+    false_alarms: float | None = None
     detector: str | None = None
 
     @staticmethod
     def gather(**flags: Any) -> "Options":
         stored = read_toml(DEFAULTS_FILE) if DEFAULTS_FILE.exists() else {}
         defaults = {key.replace("-", "_"): value for key, value in stored.items()}
-        return Options.parse(merge(defaults, flags))
+        options = Options.parse(merge(defaults, flags))
+        return options.model_copy(update={"victim": options.victim and _absolute(options.victim)})
 
     def new_recipe(self) -> Recipe:
         recipe = load_recipe(self.recipe or "default").changed(
@@ -96,16 +112,14 @@ class Options(Settings):
                 "seed": self.seed,
             }
         )
-        if Path(recipe.victim).is_dir():
-            recipe = recipe.changed({"victim": str(Path(recipe.victim).resolve())})
-        return self.for_training(recipe)
+        return self.for_training(recipe.changed({"victim": _absolute(recipe.victim)}))
 
     def for_training(self, recipe: Recipe) -> Recipe:
         """A run's recipe with the training settings that were asked for now."""
         if self.recipe:
             recipe = recipe.model_copy(update={"training": load_recipe(self.recipe).training})
         recipe = recipe.changed(
-            {"training": {"epochs": self.epochs, "architecture": self.architecture}}
+            {"training": self.model_dump(include={"epochs", "architecture", "false_alarms"})}
         )
         if self.architecture and recipe.training.detectors != "paper":
             raise InputError("--architecture is for the paper's detectors; add --recipe paper.")

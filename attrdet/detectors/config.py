@@ -1,14 +1,17 @@
 """A detector's config.json: all that inference needs beside the weights."""
 
+from pathlib import Path
 from typing import Literal
 
+from attrdet.detectors.calibration import Calibration
 from attrdet.errors import InputError
 from attrdet.recipe import Attribution, slug
 from attrdet.store.folder import Folder
-from attrdet.store.run import Manifest, Versioned, read_versioned
+from attrdet.store.run import MANIFEST, Manifest, Run, Versioned, read_versioned
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"
+BUNDLED = Path(__file__).parent / "bundled"
 
 
 class DetectorConfig(Versioned):
@@ -23,6 +26,7 @@ class DetectorConfig(Versioned):
     attack: str | None = None
     architecture: str | None = None
     threshold: float = 0.0
+    calibration: Calibration | None = None
     fingerprint: str = ""  # Of the settings and the data that it was trained with.
     weights_digest: str = ""
     epoch: int = 0
@@ -55,6 +59,17 @@ def planned_detectors(manifest: Manifest) -> list[DetectorConfig]:
         for attribution in recipe.attributions
         for attack in recipe.attacks
     ]
+
+
+def locate(folder: Folder) -> Folder:
+    """A run's folder stands for its default detector, or its only one."""
+    if folder.exists(CONFIG) or not folder.exists(MANIFEST):
+        return folder
+    run = Run(folder)
+    names = run.detector_names()
+    if len(names) > 1 and "default" not in names:
+        raise InputError(f"{folder} has several detectors; name one, as {run.detector(names[0])}.")
+    return run.detector(names[0] if len(names) == 1 else "default")
 
 
 def read_config(folder: Folder) -> DetectorConfig:

@@ -19,6 +19,11 @@ def evidence(victim: Victim, pixels: Tensor) -> dict[str, Tensor]:
     attribution: per cell, the predicted class's attribution from that blur, and its gradient.
     response: how the logits move under two denoisers, and the attribution's totals.
     """
+    parts = victim.per_batch(lambda x: victim.finite(lambda: _evidence(victim, x)), pixels)
+    return {name: torch.cat([part[name] for part in parts]) for name in CHANNELS}
+
+
+def _evidence(victim: Victim, pixels: Tensor) -> dict[str, Tensor]:
     images = to_unit(pixels)
     blurred = blur(images)
     residual = images - blurred

@@ -28,8 +28,7 @@ def build(config: DetectorConfig, device: torch.device) -> Design:
     return design.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def save(folder: Folder, config: DetectorConfig, state: dict[str, Tensor]) -> None:
-    weights = safetensors.torch.save(state)
+def save(folder: Folder, config: DetectorConfig, weights: bytes) -> None:
     config = config.model_copy(update={"weights_digest": hashlib.sha256(weights).hexdigest()})
     folder.write(WEIGHTS, weights)
     folder.write(CONFIG, config.model_dump_json(indent=2, exclude_none=True).encode())
@@ -46,8 +45,18 @@ class Trained:
                 f"{folder}/{WEIGHTS} is missing or is not the file that its config describes; "
                 "copy the detector again, or delete it and train."
             )
+        self._weights = weights
         self.design = build(self.config, device).eval().requires_grad_(False)
         self.design.load_state_dict(safetensors.torch.load(weights))
+
+    def save(self, folder: Folder) -> None:
+        """Over itself, or into a folder that holds no detector."""
+        if (
+            folder.exists(CONFIG)
+            and read_config(folder).weights_digest != self.config.weights_digest
+        ):
+            raise InputError(f"{folder} holds another detector; choose another folder.")
+        save(folder, self.config, self._weights)
 
     def examine(self, victim: VictimSource, pictures: Tensor) -> Findings:
         inputs = self.design.inputs(victim, pictures.to(self.device))

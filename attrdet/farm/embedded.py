@@ -16,6 +16,7 @@ SETTINGS = {
     "RAY_AUTH_MODE": "token",  # The dashboard runs any code that it is sent.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It prints a native stack trace on SIGTERM.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 

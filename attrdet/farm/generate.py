@@ -1,6 +1,7 @@
 """Generation: a pool of actors works through a run's unfinished shards."""
 
 import posixpath
+from dataclasses import replace
 
 from attrdet.console import progress, say
 from attrdet.farm.session import Session
@@ -13,17 +14,19 @@ def generate(session: Session, work: Work, workers: int | None) -> None:
         say("Every shard is finished already.")
         work.run.write_manifest(work.run.manifest.model_copy(update={"recipe": work.recipe}))
         return
+    work = replace(work, gpu=any(node.get("GPU") for node in session.nodes()))
     slots = session.slots(workers, len(work.pending))
     from attrdet.farm.actors import Generator
     from attrdet.farm.pool import Pool
 
     name = f"generate-{posixpath.basename(work.run.folder.root)}"
     with Pool(name, Generator, (work.images, work.run.folder, work.recipe), slots) as pool:
-        facts = pool.ask("describe", work.labels(), work.from_folders)
+        facts = pool.ask("describe", work.labels, work.from_folders)
         work.commit(facts)
         say(f"Attacking {work.recipe.victim} ({facts.path}) on {slots}.")
-        done, by_shard = float(work.finished_photos), dict[int, float]()
-        with progress("generate", "photos", len(work.plan), work.finished_photos) as update:
+        finished = sum(receipt.photos for receipt in work.receipts.values())
+        done, by_shard = float(finished), dict[int, float]()
+        with progress("generate", "photos", len(work.plan), finished) as update:
             for shard, photos in pool.run(shards_of(work.plan, work.pending)):
                 done += photos - by_shard.get(shard.index, 0)
                 by_shard[shard.index] = photos

@@ -18,6 +18,9 @@ from attrdet.farm.slots import Slots
 
 ATTEMPTS = 3
 PLACEMENT_SECONDS = 180
+NOT_PLACED = (
+    "No worker was placed in time; free some of the cluster's resources and run this again."
+)
 
 
 @dataclass(frozen=True)
@@ -100,10 +103,7 @@ class Pool(AbstractContextManager["Pool"]):
         deadline = time.monotonic() + PLACEMENT_SECONDS
         while not (ready := ray.wait(list(self._jobs), timeout=1)[0]):
             if not self._busy() and time.monotonic() > deadline:
-                raise AttrdetError(
-                    f"No worker was placed within {PLACEMENT_SECONDS} s; "
-                    "free some of the cluster's resources and run this again."
-                )
+                raise AttrdetError(NOT_PLACED)
         return ready[0]
 
 

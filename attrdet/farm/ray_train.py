@@ -19,16 +19,19 @@ from ray.train.v2.api.config import CheckpointConfig, FailureConfig, RunConfig, 
 from ray.train.v2.torch.torch_trainer import TorchTrainer
 
 from attrdet.console import say
-from attrdet.errors import InputError
+from attrdet.errors import AttrdetError, InputError
 from attrdet.farm.embedded import environment
-from attrdet.farm.pool import ATTEMPTS, explain
+from attrdet.farm.pool import ATTEMPTS, NOT_PLACED, PLACEMENT_SECONDS, explain
 from attrdet.farm.slots import Slots
 from attrdet.recipe import fingerprint
 from attrdet.stages.ranks import Ranks
 from attrdet.stages.syllabus import Syllabus
 
-# Reporting an epoch waits for the controller's next look at the workers, by default 2 s away.
-CONTROLLER = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2"}
+CONTROLLER = {
+    # Reporting an epoch waits for the controller's next look at the workers, by default 2 s away.
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",  # A user's victim may open files by relative paths.
+}
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -40,6 +43,8 @@ def fit(syllabus: Syllabus, slots: Slots) -> None:
             try:
                 _trainer(syllabus, slots).fit()
                 return
+            except ray.exceptions.GetTimeoutError as error:
+                raise AttrdetError(NOT_PLACED) from error
             except ray.train.TrainingFailedError as error:
                 failures = getattr(error, "worker_failures", {})
                 problem = explain(next(iter(failures.values()), error), "Training")
@@ -48,10 +53,15 @@ def fit(syllabus: Syllabus, slots: Slots) -> None:
                 say(f"{problem} Resuming on new workers.")
 
 
+class _Interruptible(TorchTrainer):
+    def _register_sigint_handler(self, controller: Any) -> None:
+        """Ray Train's would hide Ctrl-C from us. The ranks end with the driver anyway."""
+
+
 def _trainer(syllabus: Syllabus, slots: Slots) -> TorchTrainer:
     folder = syllabus.run.folder
-    gpus = slots.gpu and ray.get(_has_cuda.remote())
-    return TorchTrainer(
+    gpus = slots.gpu and ray.get(_has_cuda.remote(), timeout=PLACEMENT_SECONDS)
+    return _Interruptible(
         _rank,
         train_loop_config={"syllabus": syllabus},
         torch_config=_Config(backend="nccl" if gpus else "gloo"),
@@ -103,13 +113,23 @@ class _Backend(_TorchBackend):
         if len(set(nodes)) > 1:
             super().on_start(worker_group, backend_config)
             return
-        meeting = (backend_config.backend, f"attrdet-{uuid.uuid4().hex}", len(nodes))
+        self._file = f"attrdet-{uuid.uuid4().hex}"
+        meeting = (backend_config.backend, self._file, len(nodes))
         ray.get(
             [worker_group.execute_single_async(i, _join, *meeting, i) for i in range(len(nodes))]
         )
 
+    def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
+        if file := getattr(self, "_file", None):
+            worker_group.execute_async(lambda: _meeting_place(file).unlink(missing_ok=True))
+        super().on_shutdown(worker_group, backend_config)
+
+
+def _meeting_place(file: str) -> Path:
+    return Path(tempfile.gettempdir(), file)
+
 
 def _join(backend: str, file: str, count: int, rank: int) -> None:
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
-    url = Path(tempfile.gettempdir(), file).as_uri()
+    url = _meeting_place(file).as_uri()
     dist.init_process_group(backend, init_method=url, rank=rank, world_size=count)

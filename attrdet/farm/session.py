@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,6 +12,7 @@ from attrdet.farm.embedded import embedded_ray, environment
 from attrdet.farm.slots import Slots, fit
 
 QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+RELEASE_SECONDS = 5  # For the previous stage's workers to give their resources back.
 
 
 class Session(ExitStack):
@@ -21,14 +23,25 @@ class Session(ExitStack):
         self._connected = False
 
     def slots(self, wanted: int | None, useful: int) -> Slots:
-        """Connects, if this is the first call. Ray may be imported only after it."""
+        return fit(self.nodes(), wanted, useful, self.cpus)
+
+    def nodes(self) -> list[dict[str, float]]:
+        """What each node has free. The first call connects; Ray may be imported only after it."""
         if not self._connected:
             self._connect()
             self._connected = True
-        import ray
+        from ray._private.state import available_resources_per_node, total_resources_per_node
 
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        return fit(nodes, wanted, useful, self.cpus)
+        total = list(total_resources_per_node().values())
+        kind = "GPU" if any(node.get("GPU") for node in total) else "CPU"
+        deadline = time.monotonic() + RELEASE_SECONDS
+        while True:
+            free = list(available_resources_per_node().values())
+            if sum(n.get(kind, 0) for n in free) >= sum(n.get(kind, 0) for n in total):
+                return total
+            if time.monotonic() > deadline:  # Another job has them. If it has all, queue behind it.
+                return free if any(node.get(kind, 0) >= 1 for node in free) else total
+            time.sleep(0.2)
 
     def _connect(self) -> None:
         if self.address in (None, "", "local"):

@@ -49,7 +49,10 @@ def fit(
 
     def room(each: int) -> int:
         return sum(
-            min(int(node.get("CPU", 0) // each), max(1, int(node["memory"] // MEMORY_PER_WORKER)))
+            min(
+                int(node.get("CPU", 0) // each),
+                max(1, int(node.get("memory", 0) // MEMORY_PER_WORKER)),
+            )
             for node in nodes
         )
 

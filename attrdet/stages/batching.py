@@ -21,3 +21,8 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 def stack(pictures: Iterable[Pixels], device: torch.device) -> Tensor:
     return torch.from_numpy(np.stack(list(pictures))).contiguous().to(device)
+
+
+def chunk_size(device: torch.device) -> int:
+    """How many pictures to give a detector at a time."""
+    return 8 if device.type == "cpu" else 64

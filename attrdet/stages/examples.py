@@ -11,7 +11,7 @@ from torch import Tensor
 from attrdet.detectors.base import Design, Inputs, VictimSource
 from attrdet.detectors.harmless import change_harmlessly
 from attrdet.seeds import derive
-from attrdet.stages.batching import batched, stack
+from attrdet.stages.batching import batched, chunk_size, stack
 from attrdet.stages.ranks import Ranks
 from attrdet.store.images import Pixels, decode_png
 from attrdet.store.shards import Row
@@ -72,8 +72,9 @@ def prepare_examples(
         return {
             **design.inputs(victim, stack((picture(*each) for each in chunk), ranks.device)),
             "label": torch.tensor([row["label"] for row, _ in chunk]),
+            "changed": torch.tensor([copy > 0 for _, copy in chunk]),
             "box": torch.tensor([row["box"] or [0, 0, 0, 0] for row, _ in chunk]),
         }
 
     mine = islice(copies, ranks.index, None, ranks.count)
-    return Examples(map(inputs, batched(mine, 8 if ranks.device.type == "cpu" else 32)))
+    return Examples(map(inputs, batched(mine, chunk_size(ranks.device))))

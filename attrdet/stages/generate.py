@@ -11,7 +11,7 @@ from torch import Tensor
 from attrdet.attacks import attack, check_attack
 from attrdet.attacks.loop import Attacked
 from attrdet.attributions import check_attributions, heatmaps
-from attrdet.errors import AttrdetError
+from attrdet.errors import InputError
 from attrdet.recipe import BENIGN, Recipe
 from attrdet.seeds import derive
 from attrdet.stages.batching import batched, stack
@@ -21,7 +21,7 @@ from attrdet.store import shards
 from attrdet.store.folder import Folder
 from attrdet.store.images import Photo, UnreadableImage, encode_png, read_photo
 from attrdet.store.plan import Shard, shards_of
-from attrdet.store.run import Receipt, Run
+from attrdet.store.run import MANIFEST, Receipt, Run
 from attrdet.victim import Victim
 from attrdet.victim.classes import map_labels
 
@@ -56,6 +56,8 @@ class ShardMaker:
 
     def work(self, shard: Shard) -> Iterator[float]:
         """Yields how many of the shard's photos are done, and publishes the shard at the end."""
+        if not self.run.folder.exists(MANIFEST):
+            raise InputError(f"A worker cannot see {self.run.folder}; put --out on shared storage.")
         self.victim.expect(self.run.manifest.victim_digest)
         receipt = Receipt(photos=len(shard.sources))
         rows: list[shards.Row] = []
@@ -111,9 +113,10 @@ class ShardMaker:
             return error
         except (FileNotFoundError, PermissionError) as error:
             if not self.images.entries():
-                raise AttrdetError(f"A worker cannot see {self.images}; share it.") from error
+                message = f"A worker cannot see {self.images}; put it on shared storage."
+                raise InputError(message) from error
             return UnreadableImage("missing or not permitted")
-        return rejection(photo, self.recipe.selection) or photo
+        return rejection(photo, self.recipe) or photo
 
     def _pixels(self, subjects: list[_Subject]) -> Tensor:
         return stack((subject.photo.pixels for subject in subjects), self.victim.device)
@@ -157,7 +160,7 @@ class ShardMaker:
 def generate_in_process(work: Work, device: torch.device) -> None:
     """All that the actors would do, without Ray."""
     maker = ShardMaker(work.images, work.run.folder, work.recipe, device)
-    work.commit(maker.describe(work.labels(), work.from_folders))
+    work.commit(maker.describe(work.labels, work.from_folders))
     for shard in shards_of(work.plan, work.pending):
         for _ in maker.work(shard):
             pass

@@ -1,17 +1,18 @@
 """What `generate` has to do: the photos, checked against what the run already holds."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from attrdet.console import say
 from attrdet.errors import InputError
-from attrdet.recipe import Recipe
+from attrdet.recipe import Recipe, merge
 from attrdet.store import plan as plans
 from attrdet.store.folder import Folder
 from attrdet.store.labels import read_labels
-from attrdet.store.run import FORMAT_VERSION, MANIFEST, Manifest, Run
+from attrdet.store.run import FORMAT_VERSION, MANIFEST, Manifest, Receipt, Run
 
 NO_LABELS = "none"
 
@@ -31,14 +32,25 @@ class Work:
     run: Run
     images: Folder
     recipe: Recipe
-    plan: pa.Table
+    labels: list[str]  # Of all the photos, planned or not: a class's index may depend on them.
     from_folders: bool
     previous: Manifest | None
-    pending: list[int]
-    finished_photos: int
+    receipts: dict[int, Receipt]
+    planned: pa.Table
+    new: pa.Table
+    shard_size: int | None
+    gpu: bool = False
 
-    def labels(self) -> list[str]:
-        return [label for label in pc.unique(self.plan["label"]).to_pylist() if label]
+    @cached_property
+    def plan(self) -> pa.Table:
+        size = self.shard_size or plans.default_shard_size(
+            len(self.new), self.recipe.selection.max_subject, self.gpu
+        )
+        return plans.append(self.planned, self.new, size)
+
+    @cached_property
+    def pending(self) -> list[int]:
+        return [i for i in range(plans.count_shards(self.plan)) if i not in self.receipts]
 
     def commit(self, facts: VictimFacts) -> None:
         """Writes the plan. Until the victim has accepted the settings, the run is untouched."""
@@ -48,10 +60,10 @@ class Work:
             raise InputError("The victim's weights have changed since; choose another --out.")
         elif any(
             facts.classes.get(label) != self.previous.classes.get(label)
-            for label in pc.unique(self.plan["label"][: self.previous.photos]).to_pylist()
+            for label in pc.unique(self.planned["label"]).to_pylist()
         ):
             raise InputError("The new folders change the old ones' classes; choose another --out.")
-        if self.labels() and not facts.classes:
+        if self.labels and not facts.classes:
             say("The folders' names are no classes of the victim, so its predictions stand in.")
         self.run.write_plan(self.plan)
         self.run.write_manifest(
@@ -77,36 +89,42 @@ def plan_work(
     limit: int | None = None,
     shard_size: int | None = None,
 ) -> Work:
-    if not images.is_folder():
-        raise InputError(f"{images} is not a folder; give the folder that holds your photos.")
     table = None if labels in (None, NO_LABELS) else read_labels(str(labels))
     listing = plans.list_photos(images.walk(), table, use_folders=labels is None)
     previous = _previous(run, images, recipe)
-    plan = run.read_plan()[: previous.photos] if previous else plans.PLAN.empty_table()
-    plan = plans.extend(plan, listing, recipe, limit, shard_size)
-    receipts = run.receipts() if previous else {}
-    pending = [index for index in range(plans.count_shards(plan)) if index not in receipts]
-    finished = sum(receipt.photos for receipt in receipts.values())
-    return Work(run, images, recipe, plan, labels is None, previous, pending, finished)
+    planned = run.read_plan()[: previous.photos] if previous else plans.PLAN.empty_table()
+    return Work(
+        run=run,
+        images=images,
+        recipe=recipe,
+        labels=[label for label in pc.unique(listing["label"]).to_pylist() if label],
+        from_folders=labels is None,
+        previous=previous,
+        receipts=run.receipts() if previous else {},
+        planned=planned,
+        new=plans.unplanned(planned, listing, recipe.seed, limit),
+        shard_size=shard_size,
+    )
 
 
 def _previous(run: Run, images: Folder, recipe: Recipe) -> Manifest | None:
     """The run to continue. One that holds no rows has nothing to lose, and starts afresh."""
-    if run.folder.exists() and not run.folder.is_folder():
-        raise InputError(f"{run.folder} is a file; give --out a folder.")
     if not run.folder.exists(MANIFEST):
         for name in ("data", "receipts", "detectors", "report", "logs", "checkpoints"):
             if run.folder.exists(name):
                 raise InputError(f"{run.folder} is no run but holds {name}; choose another --out.")
         return None
-    was = run.manifest.data_settings | {"images": run.manifest.images}
-    now = recipe.data_settings() | {"images": str(images)}
-    different = [name for name in now if now[name] != was.get(name)]
-    if not (run.folder / "data").entries() and (different or len(run.receipts()) == 0):
+    manifest = run.manifest
+    if not (run.folder / "data").entries() and not run.detector_names():
         return None
-    if different:
+    # A setting that is newer than the run counts as having had its default.
+    was = merge(manifest.recipe.data_settings(), manifest.data_settings) | {
+        "images": manifest.images
+    }
+    now = recipe.data_settings() | {"images": str(images)}
+    if different := [name for name in now if now[name] != was[name]]:
         raise InputError(
             f"{run.folder} was generated with other settings ({', '.join(different)}); "
             "repeat those, or choose another --out."
         )
-    return run.manifest
+    return manifest

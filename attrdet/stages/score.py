@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 
 from attrdet.detectors.trained import Trained
-from attrdet.stages.batching import batched, stack
+from attrdet.stages.batching import batched, chunk_size, stack
 from attrdet.stages.train import victim_of
 from attrdet.store.images import decode_png
 from attrdet.store.run import Run
@@ -25,7 +25,7 @@ class ShardScorer:
         detector, scored = self._detector(name), []
         with self.run.open_shard(shard) as file:
             rows = read_rows(file, "test", detector.config.attack, detector.design.column)
-            for batch in batched(rows, 8 if self.device.type == "cpu" else 32):
+            for batch in batched(rows, chunk_size(self.device)):
                 pictures = stack((decode_png(row["picture"]) for row in batch), self.device)
                 scores = detector.examine(self.victim, pictures).scores.tolist()
                 scored += [

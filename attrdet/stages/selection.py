@@ -2,13 +2,16 @@
 
 import numpy as np
 
-from attrdet.recipe import Selection, Split
+from attrdet.recipe import Recipe, Split
 from attrdet.seeds import derive
 from attrdet.store.images import Photo, Pixels
 
 
-def rejection(photo: Photo, selection: Selection) -> str | None:
+def rejection(photo: Photo, recipe: Recipe) -> str | None:
     """Why the photo is dropped, as far as that can be told without the victim."""
+    selection = recipe.selection
+    if split_of(photo, recipe.seed) not in selection.splits:
+        return "other split"
     if selection.rgb_only and not photo.colour:
         return "not RGB"
     if selection.max_subject < 1 and subject_share(photo.pixels) > selection.max_subject:

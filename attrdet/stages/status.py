@@ -49,6 +49,7 @@ def require_photos(status: dict[str, Any]) -> None:
             "subject too large": "pass --max-subject 1 or add photos",
             "misclassified": "check that the labels are the victim's classes",
             "not RGB": "use colour photos or the default recipe",
+            "other split": "add photos",
             "unreadable": "check that the files are images",
         }[max(status["dropped"], key=status["dropped"].get)]
         raise InputError(f"No photo was kept ({_counts(status['dropped'])}); {advice}.")

@@ -9,10 +9,12 @@ from contextlib import closing
 from functools import cache
 from pathlib import Path
 
+import safetensors.torch
 import torch
 
 from attrdet.detectors import trained
 from attrdet.detectors.base import VictimSource
+from attrdet.detectors.calibration import Calibration, threshold_for
 from attrdet.detectors.config import CONFIG, DetectorConfig, read_config
 from attrdet.errors import InputError
 from attrdet.recipe import Split
@@ -21,7 +23,7 @@ from attrdet.stages.checkpoint import Checkpoint, Epoch
 from attrdet.stages.examples import Examples, prepare_examples
 from attrdet.stages.ranks import Ranks
 from attrdet.stages.syllabus import Syllabus
-from attrdet.stages.trainer import Trainer
+from attrdet.stages.trainer import Scored, Trainer
 from attrdet.store.run import Run
 from attrdet.victim import Victim
 
@@ -80,12 +82,12 @@ def _train(
             if not math.isfinite(loss):
                 raise InputError(f"Training {config.name} diverged; lower its learning_rate.")
             rate = size / (time.monotonic() - started)
-            accuracy, validation_loss = trainer.validate(validation)
+            scored = trainer.score(validation)
             epoch = {
                 "epoch": number + 1,
                 "train_loss": loss,
-                "validation_loss": validation_loss,
-                "validation_accuracy": accuracy,
+                "validation_loss": scored.loss(),
+                "validation_accuracy": scored.accuracy(),
                 "images_per_second": rate,
             }
             state.record(epoch, trainer)
@@ -97,10 +99,21 @@ def _train(
                         state.save(Path(scratch), trainer)
                 report(epoch, Path(scratch) if due and ranks.index == 0 else None)
                 checkpointed = time.monotonic() if due else checkpointed
+        config.epoch = int(state.best["epoch"])
+        config.validation_accuracy = state.best["validation_accuracy"]
+        if config.design == "default":  # The paper's keep the threshold of even odds.
+            design.load_state_dict(state.best_weights)
+            _calibrate(config, trainer.score(validation), recipe.training.false_alarms)
     if ranks.index == 0:
-        best = state.best
-        found = {"epoch": int(best["epoch"]), "validation_accuracy": best["validation_accuracy"]}
-        trained.save(run.detector(config.name), config.model_copy(update=found), state.best_weights)
+        trained.save(run.detector(config.name), config, safetensors.torch.save(state.best_weights))
+
+
+def _calibrate(config: DetectorConfig, validation: Scored, rate: float) -> None:
+    """For `rate` on clean photos, and for no more than twice that on harmlessly changed ones."""
+    clean = validation.scores[~validation.attacked & ~validation.changed].tolist()
+    changed = validation.scores[validation.changed].tolist()
+    config.threshold = max(threshold_for(clean, rate), threshold_for(changed, 2 * rate))
+    config.calibration = Calibration(asked=rate, photos=len(clean))
 
 
 def _log(run: Run, config: DetectorConfig, history: list[Epoch]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,6 +13,19 @@ from attrdet.seeds import derive, seeded
 from attrdet.stages.examples import Examples
 from attrdet.stages.ranks import Ranks
 from attrdet.victim.hardware import mixed_precision
+
+
+@dataclass(frozen=True)
+class Scored:
+    scores: Tensor
+    attacked: Tensor
+    changed: Tensor  # Harmlessly.
+
+    def accuracy(self) -> float:
+        return float(((self.scores > 0) == self.attacked).double().mean())
+
+    def loss(self) -> float:
+        return float(detection_loss(self.scores.float(), self.attacked)) / len(self.scores)
 
 
 class Trainer:
@@ -79,18 +93,20 @@ class Trainer:
         self.optimizer.step()
         return loss
 
-    def validate(self, examples: Examples) -> tuple[float, float]:
-        """Accuracy and mean loss over all ranks' examples."""
+    def score(self, examples: Examples) -> Scored:
+        """Every rank gets all ranks' scores."""
+        ranks = self.ranks
         self.design.eval()
-        sums = torch.zeros(2, device=self.ranks.device)
-        with torch.no_grad(), mixed_precision(self.ranks.device, self.precision):
-            for batch in examples.batches(self.micro_batch, self.ranks.device):
-                scores, labels = self.design(batch).scores, batch["label"]
-                sums += torch.stack(
-                    [((scores > 0) == labels).sum(), detection_loss(scores, labels)]
-                )
-        right, loss = self.ranks.total(sums) / self.ranks.total(torch.tensor(len(examples)))
-        return float(right), float(loss)
+        with torch.no_grad(), mixed_precision(ranks.device, self.precision):
+            mine = [
+                torch.stack([self.design(batch).scores, batch["label"], batch["changed"]])
+                for batch in examples.batches(self.micro_batch, ranks.device)
+            ]
+        table = torch.zeros(3, int(ranks.total(torch.tensor(len(examples)))))
+        if mine:
+            table[:, ranks.index :: ranks.count] = torch.cat(mine, dim=1).cpu()
+        scores, attacked, changed = ranks.total(table)
+        return Scored(scores, attacked.bool(), changed.bool())
 
     def _accumulate(self, examples: Examples, rows: Sequence[int], global_size: int) -> Tensor:
         self.optimizer.zero_grad()

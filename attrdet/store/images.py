@@ -8,7 +8,7 @@ from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from attrdet.errors import InputError, gist
 
@@ -17,6 +17,15 @@ Pixels = NDArray[np.uint8]
 SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 MAX_PIXELS = 80_000_000
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class UnreadableImage(InputError):
@@ -45,7 +54,7 @@ def read_photo(source: IO[bytes] | str | Image.Image, size: int, interpolation: 
                 return _convert(image, size, interpolation)
     except UnidentifiedImageError as error:
         raise UnreadableImage("not an image in a known format") from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # Pillow's decoders raise all kinds on a damaged file.
         raise UnreadableImage(getattr(error, "strerror", None) or gist(error)) from error
 
 
@@ -55,7 +64,10 @@ def _convert(image: Image.Image, size: int, interpolation: str) -> Photo:
     if image.mode == "F":
         raise ValueError("floating-point pixels have no fixed range")
     colour = Image.getmodebase(image.mode) != "L"
-    image = ImageOps.exif_transpose(image)
+    image.load()  # Which turns a TIFF upright, and removes its tag.
+    # ImageOps.exif_transpose also rewrites the other tags, and fails on those of some cameras.
+    if (turn := UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+        image = image.transpose(turn)
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it.
         image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
     image = image.convert("RGB")

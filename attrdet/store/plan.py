@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 
 from attrdet.console import say
 from attrdet.errors import InputError
-from attrdet.recipe import Recipe
 from attrdet.seeds import derive
 from attrdet.store.images import SUFFIXES, is_image_name
 from attrdet.store.labels import path_key
@@ -57,10 +56,8 @@ def list_photos(
     return pa.table([sources, names, sizes], schema=LISTING)
 
 
-def extend(
-    plan: pa.Table, listing: pa.Table, recipe: Recipe, limit: int | None, shard_size: int | None
-) -> pa.Table:
-    """Adds photos in an order that the seed decides, so a limit takes a fair sample."""
+def unplanned(plan: pa.Table, listing: pa.Table, seed: int, limit: int | None) -> pa.Table:
+    """The photos to add, in an order that the seed decides, so a limit takes a fair sample."""
     places = pc.index_in(listing["source"], plan["source"])
     planned, now = plan.take(places.drop_null()), listing.filter(places.is_valid())
     for column, what in (("label", "another label"), ("size", "other contents")):
@@ -73,9 +70,11 @@ def extend(
         raise InputError(f"This run has {len(plan)} photos; raise --limit or choose another --out.")
     new = listing.filter(places.is_null())
     names = (name for batch in new["source"].chunks for name in batch.to_pylist())
-    order = np.fromiter((derive(recipe.seed, name) for name in names), np.int64).argsort()
-    new = new.take(order[: None if limit is None else limit - len(plan)])
-    shard_size = shard_size or _shard_size(len(new), recipe.selection.max_subject)
+    order = np.fromiter((derive(seed, name) for name in names), np.int64).argsort()
+    return new.take(order[: None if limit is None else limit - len(plan)])
+
+
+def append(plan: pa.Table, new: pa.Table, shard_size: int) -> pa.Table:
     shards = count_shards(plan) + np.arange(len(new)) // shard_size
     return pa.concat_tables([plan, new.append_column(PLAN.field("shard"), pa.array(shards))])
 
@@ -92,7 +91,9 @@ def shards_of(plan: pa.Table, indices: Iterable[int]) -> Iterator[Shard]:
         yield Shard(index, rows["source"].to_pylist(), rows["label"].to_pylist())
 
 
-def _shard_size(photos: int, max_subject: float) -> int:
-    """Small enough to keep every worker busy to the end, large enough to fill a GPU's batches."""
+def default_shard_size(photos: int, max_subject: float, gpu: bool) -> int:
+    """Small enough to keep every worker busy to the end, large enough to fill its batches."""
     largest = 4096 if max_subject <= 0.5 else 128  # The paper's filter keeps one photo in fifty.
+    if gpu:
+        return min(largest, max(4, photos // 8))
     return 4 if photos < 16 else min(largest, 8 * max(1, photos // 512))

@@ -1,7 +1,8 @@
 """A run folder: its manifest, its plan, and a receipt for each finished shard."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -81,6 +82,26 @@ class Run:
         if not self.folder.exists(MANIFEST):
             raise InputError(f"{self.folder} is not a run; make one with `attrdet generate`.")
         return read_versioned(self.folder, MANIFEST, Manifest, FORMAT_VERSION)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other commands from writing to a run on a filesystem. It ends with the process."""
+        if not self.folder.local:
+            yield
+            return
+        from filelock import FileLock, Timeout
+
+        if self.folder.exists() and not self.folder.is_folder():
+            raise InputError(f"{self.folder} is a file; give --out a folder.")
+        try:
+            lock = FileLock(self.folder.path(".lock")).acquire(timeout=0)
+        except Timeout:
+            raise AttrdetError(
+                f"Another command is writing to {self.folder}; wait for it."
+            ) from None
+        with lock:
+            self.__dict__.pop("manifest", None)  # It may have changed before the lock was ours.
+            yield
 
     def write_manifest(self, manifest: Manifest) -> None:
         self.folder.write(MANIFEST, manifest.model_dump_json(indent=2).encode())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,8 @@ from attrdet.recipe import Precision
 from attrdet.victim import hardware
 from attrdet.victim.loading import Traits, load_classifier
 from attrdet.victim.tuning import Network, tune
+
+T = TypeVar("T")
 
 
 class Victim:
@@ -55,6 +58,16 @@ class Victim:
             return self.network
         return tune(self.reference, self.probe(), [torch.float32])
 
+    def finite(self, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        """`compute()`, done again in fp32 if 16 bits overflowed. The victim then stays in fp32."""
+        results = compute()
+        if self.network.dtype == torch.float16 and not all(
+            tensor.isfinite().all() for tensor in results.values()
+        ):
+            self.network = self.fp32_network
+            return compute()
+        return results
+
     def probe(self) -> Tensor:
         """Two smooth synthetic images."""
         coarse = torch.rand(2, 3, 12, 12, generator=torch.Generator().manual_seed(0))
@@ -62,10 +75,9 @@ class Victim:
 
     def predict(self, pixels: Tensor) -> Tensor:
         """The classes that the unmodified fp32 victim gives to 8-bit images."""
-        # cuDNN would otherwise round fp32 convolutions to TF32.
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            return self.in_batches(self._predict, pixels)
+        return self.in_batches(self._predict, pixels)
 
+    @hardware.true_fp32()
     def _predict(self, pixels: Tensor) -> Tensor:
         """The fused fp32 copy differs in the sixth digit, so only close calls need the original."""
         images = to_unit(pixels)
@@ -76,6 +88,9 @@ class Victim:
         return logits.argmax(1)
 
     def in_batches(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        return torch.cat(self.per_batch(function, *tensors))
+
+    def per_batch(self, function: Callable[..., T], *tensors: Tensor) -> list[T]:
         """Maps `function` over batches of the tensors' rows, halving them when memory runs out."""
         results, done, total = [], 0, len(tensors[0])
         while done < total:
@@ -87,7 +102,7 @@ class Victim:
                 if size == 1:
                     raise
                 self.batch_size = size // 2
-        return torch.cat(results)
+        return results
 
 
 def to_unit(pixels: Tensor) -> Tensor:

@@ -1,5 +1,8 @@
 """What the device at hand can do."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from attrdet.recipe import Precision
@@ -33,3 +36,10 @@ def batch_size(device: torch.device, size: int) -> int:
 def mixed_precision(device: torch.device, precision: Precision) -> torch.autocast:
     """For the detectors' own networks: bf16, which needs no loss scaling, or else fp32."""
     return torch.autocast(device.type, torch.bfloat16, torch.bfloat16 in dtypes(device, precision))
+
+
+@contextmanager
+def true_fp32() -> Iterator[None]:
+    """cuDNN would otherwise round fp32 convolutions to TF32."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield

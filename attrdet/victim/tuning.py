@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 
 from attrdet.victim import cone
 from attrdet.victim.fusion import fuse
+from attrdet.victim.hardware import true_fp32
 from attrdet.victim.windows import Reframe, Window
 
 Forward = Callable[[Tensor], Tensor]
@@ -26,10 +27,12 @@ class Network(nn.Module):
     def fused(self) -> bool:
         return isinstance(self.body, fx.GraphModule)
 
+    @true_fp32()
     def forward(self, images: Tensor) -> Tensor:
         with self._autocast(images):
             return self.body(images.contiguous(memory_format=self.layout)).float()
 
+    @true_fp32()
     def of_patch(self, images: Tensor, patch: Window) -> Forward:
         """The logits of `images` as a function of what `patch` holds."""
         if not isinstance(self.body, fx.GraphModule):
@@ -49,6 +52,7 @@ class Network(nn.Module):
         return torch.autocast(x.device.type, self.dtype if half else None, enabled=half)
 
 
+@true_fp32()
 def gradient(forward: Forward, x: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
     """Each image's objective, and its gradient with respect to that image."""
     with torch.inference_mode(False), torch.enable_grad():
@@ -65,6 +69,7 @@ def gradient(forward: Forward, x: Tensor, objective: Objective) -> tuple[Tensor,
     return values.detach(), grad / scale[..., None, None]
 
 
+@true_fp32()
 def tune(model: nn.Module, probe: Tensor, dtypes: list[torch.dtype]) -> Network:
     """The fastest copy of `model` that agrees with it on `probe`; at worst, `model` itself."""
     expected = model(probe)

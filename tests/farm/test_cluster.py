@@ -2,6 +2,8 @@
 
 import json
 import os
+import signal
+import time
 
 import pytest
 import ray
@@ -11,7 +13,7 @@ from attrdet.farm.embedded import embedded_ray, environment
 from attrdet.farm.pool import Pool
 from attrdet.farm.slots import Slots
 from attrdet.store.folder import Folder
-from tests.helpers import ROOT, TINY, attrdet, generate_here, quick_recipe, rows_of
+from tests.helpers import ROOT, TINY, attrdet, generate_here, quick_recipe, rows_of, start
 
 QUICK = """
 base = "paper"
@@ -86,7 +88,7 @@ def test_a_mistake_on_a_worker_ends_in_one_sentence(address, photos, tmp_path):
     options = ("--victim", "tests.victims:smooth", "--attribution", "gbp", "--workers", 1)
     _, err = attrdet("generate", photos, "--out", tmp_path, "--address", address, *options, code=2)
     assert err.splitlines()[-1].startswith("attrdet: Guided Backpropagation needs")
-    assert not list(tmp_path.iterdir())
+    assert not Folder.at(tmp_path).entries()
 
 
 def test_a_mistake_in_training_is_not_retried(address, photos, tmp_path):
@@ -95,3 +97,23 @@ def test_a_mistake_in_training_is_not_retried(address, photos, tmp_path):
     _, err = attrdet("train", tmp_path, *options, code=2)
     assert "weights are not those" in err
     assert "Resuming" not in err
+
+
+def test_interrupted_training_exits_with_130_and_a_rerun_resumes(address, photos, tmp_path):
+    generate_here(photos, tmp_path, quick_recipe(training={"epochs": 16, "checkpoint_seconds": 0}))
+    arguments = ("train", tmp_path, "--victim", TINY, "--workers", 1, "--address", address)
+    log = tmp_path / "logs/default/history.json"
+
+    def epochs():
+        return json.loads(log.read_text())["epochs"] if log.exists() else []
+
+    process = start(*arguments)
+    while process.poll() is None and len(epochs()) < 5:
+        time.sleep(0.1)
+    process.send_signal(signal.SIGINT)
+    _, err = process.communicate(timeout=120)
+    assert process.returncode == 130, err
+    first = epochs()[0]
+    attrdet(*arguments)
+    assert len(epochs()) == 16
+    assert epochs()[0] == first  # Its measured speed too, so it was not run again.

@@ -120,3 +120,13 @@ def test_the_subject_is_the_box_around_the_dark_pixels():
     pixels = np.full((3, 100, 100), 230, np.uint8)
     pixels[:, 10:20, 10:20] = pixels[:, 50:60, 40:50] = 20
     assert subject_share(pixels) == pytest.approx(0.5 * 0.4, abs=0.02)
+
+
+def test_a_limit_does_not_change_the_classes_of_folders(tmp_path):
+    for index, name in enumerate("abcdefghij"):
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        Image.new("RGB", (32, 32), (index, 0, 0)).save(tmp_path / "photos" / name / "1.png")
+    generate_here(tmp_path / "photos", tmp_path / "run", quick_recipe(), limit=3)
+    found = {row["source"][0]: row["true_class"] for row in rows_of(tmp_path / "run")}
+    assert len(found) == 3
+    assert all("abcdefghij"[true_class] == name for name, true_class in found.items())

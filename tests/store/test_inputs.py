@@ -5,7 +5,6 @@ import pytest
 from PIL import Image
 
 from attrdet.errors import InputError
-from attrdet.recipe import Recipe
 from attrdet.store import plan
 from attrdet.store.images import UnreadableImage, read_photo, to_array
 from attrdet.store.labels import read_labels
@@ -29,6 +28,7 @@ def test_the_same_photo_in_other_files():
         reread(photo.convert("CMYK"), "TIFF"),
         reread(photo.convert("RGBA")),
         reread(photo.rotate(90), exif=turned),
+        reread(photo.rotate(90), "TIFF", exif=turned),
     ):
         assert np.array_equal(found.pixels, to_array(photo))
         assert found.digest == reread(photo).digest
@@ -77,9 +77,10 @@ def test_unclear_labels_files(tmp_path, text, message):
 def test_a_limit_samples_all_folders_and_can_be_raised():
     files = [(f"{folder}/{n}.JPEG", 1) for folder in "abcd" for n in range(50)] + [("a/x.txt", 1)]
     listing = plan.list_photos(files, None, use_folders=True)
-    first = plan.extend(plan.PLAN.empty_table(), listing, Recipe(), 30, 8)
+    empty = plan.PLAN.empty_table()
+    first = plan.append(empty, plan.unplanned(empty, listing, 0, 30), 8)
     assert set(first["label"].to_pylist()) == set("abcd")
-    second = plan.extend(first, listing, Recipe(), None, 8)
+    second = plan.append(first, plan.unplanned(first, listing, 0, None), 8)
     assert second[:30].equals(first)
     shards = list(plan.shards_of(second, range(plan.count_shards(second))))
     assert sorted(s for shard in shards for s in shard.sources) == sorted(dict(files[:-1]))
