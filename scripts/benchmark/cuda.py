@@ -27,7 +27,6 @@ def check_cuda(victim: str = RANDOM_RESNET101, device: str = "cuda", count: int 
     """Compares the tuned path with fp32, then times it with and without CUDA graphs."""
     if device == "cuda" and not torch.cuda.is_available():
         raise typer.BadParameter("There is no CUDA device; --device cpu checks the CPU path.")
-    torch.backends.cudnn.allow_tf32 = False
     fast = Victim.load(victim, device=torch.device(device))
     exact = Victim(fast.reference, fast.traits, "fp32", fast.device)
     with TemporaryDirectory() as scratch:

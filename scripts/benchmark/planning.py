@@ -15,7 +15,7 @@ from attrdet.store.run import Receipt, Run
 
 photos, out = sys.argv[1:]
 work = plan_work(Folder.at(photos), Run(Folder.at(out)), Recipe())
-work.commit(VictimFacts("", 224, {label: i for i, label in enumerate(work.labels())}, ""))
+work.commit(VictimFacts("", 224, {label: i for i, label in enumerate(work.labels)}, ""))
 for shard in shards_of(work.plan, work.pending):
     work.run.publish(shard.index, None, Receipt(photos=len(shard.sources)))
 print(int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1e6)

@@ -7,20 +7,33 @@ from scripts.benchmark.measure import print_table, run_module
 from scripts.benchmark.subjects import gather_photos
 
 
-def scale(photos: Path | None = None, count: int = 48, victim: str = "resnet50.tv_in1k") -> None:
-    """The default recipe: one one-core worker, two, and two on ten times the photos."""
+def scale(
+    photos: Path | None = None,
+    count: int = 48,
+    victim: str = "resnet50.tv_in1k",
+    large_victim: str = "resnet18.tv_in1k",
+) -> None:
+    """The default recipe: one one-core worker against two, then ten times the photos."""
+    cases = (
+        (victim, 1, count),
+        (victim, 2, count),
+        *((large_victim, 2, n * count) for n in (1, 10)),
+    )
     rows = []
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         gather_photos(photos, 10 * count, scratch / "photos")
-        for workers, limit in ((1, count), (2, count), (2, 10 * count)):
-            flags = {"workers": workers, "cpus": 1, "limit": limit, "victim": victim}
-            flags["out"] = scratch / f"{workers}-{limit}"
+        for number, (model, workers, limit) in enumerate(cases):
+            out = scratch / str(number)
+            flags = {"workers": workers, "cpus": 1, "limit": limit, "victim": model, "out": out}
             options = (f"--{flag}={value}" for flag, value in flags.items())
             measured = run_module("attrdet", "generate", scratch / "photos", *options)
-            seconds = measured.seconds
-            rows.append([workers, limit, round(seconds), seconds / limit, measured.gigabytes])
-    print_table(["Workers", "Photos", "Seconds", "Seconds per photo", "Peak GB"], *rows)
+            # From the plan, which is written once the victim has loaded, to the last receipt.
+            last = max(file.stat().st_mtime for file in (out / "receipts").iterdir())
+            each = (last - (out / "plan.parquet").stat().st_mtime) / limit
+            rows.append([model, workers, limit, measured.seconds, each, measured.gigabytes])
+    header = ["Victim", "Workers", "Photos", "Whole command, s", "Per photo after start-up, s"]
+    print_table([*header, "Peak GB"], *rows)
 
 
 def plan(count: int = 1_300_000) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import timm
@@ -16,7 +17,7 @@ from attrdet.stages.train import train_detectors
 from attrdet.store.folder import Folder
 from attrdet.store.run import Run
 from attrdet.victim.hardware import default_device
-from scripts.benchmark.measure import best_seconds, fastest_batch, print_table, run_module
+from scripts.benchmark.measure import best_seconds, print_table, run_module
 from scripts.benchmark.stages import PAPER
 from scripts.benchmark.subjects import gather_photos
 
@@ -40,29 +41,29 @@ def train(
         gather_photos(None, count, scratch / "photos")
         run = Run(Folder.at(scratch / "run"))
         generate_in_process(plan_work(Folder.at(scratch / "photos"), run, recipe), device)
-        before = _plain_rate(architecture)
+        before = _plain_rates(architecture)
         if offline:
             train_detectors(plan_training(run, recipe), Ranks(device), lambda *_: None, None)
         else:
             whole = run_module("attrdet", "train", run.folder)
             print(f"The whole command took {whole.seconds:.0f} s and {whole.gigabytes:.1f} GB.")
-        plain = max(before, _plain_rate(architecture))
+        plain = {n: max(rate, before[n]) for n, rate in _plain_rates(architecture).items()}
         history = json.loads(run.folder.read("logs/detail-pgd-linf/history.json"))["epochs"]
     # The first epoch compiles kernels, as does the plain loop's first step, which is not timed.
     ours = (epochs - 1) / sum(1 / epoch["images_per_second"] for epoch in history[1:])
     print_table(
-        [architecture, "Images a second", "Speed-up"],
-        ["plain fp32 loop", plain, 1],
-        ["attrdet train", ours, ours / plain],
+        [architecture, "Images a second", "attrdet's speed-up"],
+        *([f"plain fp32 loop, batch {n}", rate, ours / rate] for n, rate in plain.items()),
+        ["attrdet train", ours, ""],
     )
 
 
-def _plain_rate(architecture: str) -> float:
-    """At its best batch size, on all cores, with the images already in memory."""
+def _plain_rates(architecture: str) -> dict[int, float]:
+    """By batch size, on all cores, with the images already in memory."""
     device = default_device()
     model = timm.create_model(architecture, num_classes=2).to(device)
     optimizer = torch.optim.SGD(model.parameters(), 0.001, momentum=0.9, weight_decay=1e-4)
-    sizes = (4, 8, 16) if device.type == "cpu" else (64, 128, 256)
+    sizes = (4, 8, 32) if device.type == "cpu" else (64, 128, 256)
     images = torch.randn(max(sizes), 3, 224, 224, device=device)
     labels = torch.randint(2, (max(sizes),), device=device)
 
@@ -71,5 +72,4 @@ def _plain_rate(architecture: str) -> float:
         F.cross_entropy(model(images[:size]), labels[:size]).backward()
         optimizer.step()
 
-    size = fastest_batch(step, sizes)
-    return size / best_seconds(lambda: step(size))
+    return {size: size / best_seconds(partial(step, size), 1) for size in sizes}
