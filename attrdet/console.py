@@ -14,8 +14,13 @@ def say(message: str) -> None:
 
 
 @contextmanager
-def progress(title: str, unit: str, total: int, done: int = 0) -> Iterator[Callable[[float], None]]:
-    """Yields a function to call with the amount done. A log gets a line now and then, not a bar."""
+def progress(
+    title: str, unit: str, total: int, done: int = 0, warms_up: bool = False
+) -> Iterator[Callable[[float], None]]:
+    """Yields a function to call with the amount done. A log gets a line now and then, not a bar.
+
+    With `warms_up`, the rate counts from the first call: preparation came before it.
+    """
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
@@ -26,8 +31,11 @@ def progress(title: str, unit: str, total: int, done: int = 0) -> Iterator[Calla
         task = bar.add_task(f"{done}/{total} {unit}", total=total, completed=done)
 
         def update(completed: float) -> None:
-            nonlocal logged
+            nonlocal logged, started, done, warms_up
             now = time.monotonic()
+            if warms_up and completed < total:
+                started, done, warms_up = now, int(completed), False
+                bar.update(task, completed=completed, description=f"{done}/{total} {unit}")
             if (rate := (completed - done) / max(now - started, 1e-3)) <= 0 or bar.finished:
                 return
             left = timedelta(seconds=round((total - completed) / rate))

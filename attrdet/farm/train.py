@@ -19,7 +19,8 @@ def train(session: Session, syllabus: Syllabus, workers: int | None) -> None:
 
     say(f"Training {', '.join(config.name for config in syllabus.detectors)} on {slots}.")
     finished = threading.Event()
-    with progress("train", "epochs", settings.epochs * len(syllabus.detectors)) as update:
+    epochs = settings.epochs * len(syllabus.detectors)
+    with progress("train", "epochs", epochs, warms_up=True) as update:
         watcher = threading.Thread(target=_watch, args=(syllabus, update, finished), daemon=True)
         watcher.start()
         try:

@@ -12,12 +12,14 @@ def scale(
     count: int = 48,
     victim: str = "resnet50.tv_in1k",
     large_victim: str = "resnet18.tv_in1k",
+    attack: str | None = None,
+    growth: bool = True,
 ) -> None:
-    """The default recipe: one one-core worker against two, then ten times the photos."""
+    """One one-core worker against two, then ten times the photos."""
     cases = (
         (victim, 1, count),
         (victim, 2, count),
-        *((large_victim, 2, n * count) for n in (1, 10)),
+        *((large_victim, 2, n * count) for n in (1, 10) if growth),
     )
     rows = []
     with tempfile.TemporaryDirectory() as name:
@@ -26,6 +28,7 @@ def scale(
         for number, (model, workers, limit) in enumerate(cases):
             out = scratch / str(number)
             flags = {"workers": workers, "cpus": 1, "limit": limit, "victim": model, "out": out}
+            flags |= {"attack": attack} if attack else {}
             options = (f"--{flag}={value}" for flag, value in flags.items())
             measured = run_module("attrdet", "generate", scratch / "photos", *options)
             # From the plan, which is written once the victim has loaded, to the last receipt.
