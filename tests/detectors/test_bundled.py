@@ -9,7 +9,8 @@ from PIL import Image
 from attrdet import Detector
 from attrdet.attacks import attack
 from attrdet.recipe import ATTACKS
-from attrdet.store.images import to_image
+from attrdet.stages.detect import _rescale
+from attrdet.store.images import read_photo, to_image
 from tests.helpers import as_pixels, attrdet
 
 
@@ -45,14 +46,18 @@ def test_pixel_attacks_are_flagged(detector, clean, name):
 
 def test_a_patch_is_boxed_repaired_and_explained(detector, clean, tmp_path):
     patched = attacked(detector, clean[1:], "lavan-3", steps=60)
-    image = to_image(patched.pixels[0].numpy()).resize((448, 224), Image.Resampling.NEAREST)
+    image = to_image(patched.pixels[0].numpy())
     image.save(tmp_path / "a.png")
     options = ("--json", "--repair", "--explain", "why")
     out, err = attrdet("detect", "a.png", "a.png", *options, cwd=tmp_path)
     verdict = json.loads(out.splitlines()[0])
-    x0, y0, x1, y1 = patched.boxes[0].tolist()
     assert "bundled" in err
-    assert verdict["box"] == pytest.approx([2 * x0, y0, 2 * x1, y1], abs=12)
+    assert verdict["box"] == pytest.approx(patched.boxes[0].tolist(), abs=6)
     assert verdict["repaired_class"] == detector.victim.predict(clean[1:])
     assert len(list((tmp_path / "why").iterdir())) == 2
     assert Image.open(tmp_path / verdict["explanation"]).width == 896
+
+
+def test_a_box_is_given_in_the_files_own_pixels():
+    photo = read_photo(Image.new("RGB", (448, 112)), 224, "bilinear")
+    assert _rescale([10, 21, 50, 224], photo) == (20, 10, 100, 112)
