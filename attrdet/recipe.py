@@ -55,6 +55,7 @@ class Pgd(Settings):
     step: Positive | None = None  # By default min(eps, 2.5 · eps / steps).
     steps: Many[Count]
     targeted: Many[bool]
+    rescue_steps: Annotated[int, Field(ge=0)] = 0  # For a success that rounding to 8 bits undoes.
 
 
 class Lavan(Settings):
@@ -73,7 +74,7 @@ AttackSettings = Pgd | Lavan | Torchattack
 
 ATTACKS: dict[str, Pgd | Lavan] = {
     "pgd-linf": Pgd(norm="linf", eps=(8 / 255,), step=2 / 255, steps=(50,), targeted=(True,)),
-    "pgd-l2": Pgd(norm="l2", eps=(1.0,), step=0.2, steps=(50,), targeted=(True,)),
+    "pgd-l2": Pgd(norm="l2", eps=(1.0,), step=0.2, steps=(50,), targeted=(True,), rescue_steps=10),
     "lavan-1": Lavan(area=(0.01,)),
     "lavan-2": Lavan(area=(0.02,)),
     "lavan-3": Lavan(area=(0.03,)),

@@ -110,3 +110,12 @@ def test_a_minimal_norm_attack_survives_rounding(tiny, pixels):
 def test_wrong_torchattacks_settings(tiny, name, arguments):
     with pytest.raises(InputError, match=r"[Nn]ope"):
         check_attack(tiny, Torchattack(name=name, arguments=arguments))
+
+
+@pytest.mark.parametrize("steps", [0, 10])
+def test_a_success_that_rounding_undid_is_rescued_within_budget(tiny, pixels, monkeypatch, steps):
+    honest, spoiled = BALLS["l2"].round, [pixels.clone()]
+    monkeypatch.setattr(BALLS["l2"], "round", lambda *a: spoiled.pop() if spoiled else honest(*a))
+    attacked = run(tiny, ATTACKS["pgd-l2"].model_copy(update={"rescue_steps": steps}), pixels)
+    assert lengths(attacked, pixels, 2).max() <= 255
+    assert ((tiny.predict(attacked.pixels) != tiny.predict(pixels)) == bool(steps)).all()

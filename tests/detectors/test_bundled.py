@@ -45,7 +45,7 @@ def test_pixel_attacks_are_flagged(detector, clean, name):
 
 
 def test_a_patch_is_boxed_repaired_and_explained(detector, clean, tmp_path):
-    patched = attacked(detector, clean[1:], "lavan-3", steps=60)
+    patched = attacked(detector, clean[1:], "lavan-3")
     image = to_image(patched.pixels[0].numpy())
     image.save(tmp_path / "a.png")
     options = ("--json", "--repair", "--explain", "why")
