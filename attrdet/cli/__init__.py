@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from attrdet.cli import judging, steps
+from attrdet.cli import evaluating, judging, steps
 from attrdet.cli import options as o
 from attrdet.cli.options import Options
 from attrdet.console import say
@@ -95,9 +95,11 @@ def evaluate(
     cpus: o.Cpus = None,
     address: o.Address = None,
     victim: o.VictimName = None,
+    rivals: o.Rivals = None,
+    stress: o.Stress = None,
 ) -> None:
     """Score a run's detectors on its test split."""
-    _on_ray(steps.evaluate, Options.gather(**locals()))
+    _on_ray(evaluating.evaluate, Options.gather(**locals()))
 
 
 @app.command()

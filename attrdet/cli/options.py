@@ -58,6 +58,14 @@ FalseAlarms = Annotated[
     float | None,
     _text("--false-alarms", "FRACTION", "The share of benign photos to flag. Default: 0.005."),
 ]
+Rivals = Annotated[
+    str | None,
+    _text("--rivals", "all|NAME,...", "Other detectors to compare with; yours as module:function."),
+]
+Stress = Annotated[
+    bool | None,
+    Option("--stress", help="Try unseen, weak and adaptive attacks too.", show_default=False),
+]
 Paths = Annotated[list[str], Argument(help="Image files, or folders of them.")]
 DetectorFolder = Annotated[
     str | None,
@@ -93,6 +101,8 @@ class Options(Settings):
     architecture: str | None = None
     false_alarms: float | None = None
     detector: str | None = None
+    rivals: str | None = None
+    stress: bool = False
 
     @staticmethod
     def gather(**flags: Any) -> "Options":

@@ -2,6 +2,7 @@
 
 import json
 
+from attrdet.cli.evaluating import evaluate
 from attrdet.cli.options import Options
 from attrdet.errors import InputError
 from attrdet.farm.session import Session
@@ -44,14 +45,6 @@ def train(options: Options, session: Session) -> None:
         accuracy = f"validation accuracy {config.validation_accuracy:.1%}"
         calibration = f"; {config.calibration}" if config.calibration else ""
         print(f"{folder}: epoch {config.epoch}, {accuracy}{calibration}", flush=True)
-
-
-def evaluate(options: Options, session: Session) -> None:
-    from attrdet.farm.evaluate import evaluate
-    from attrdet.report.tables import tables
-
-    results = evaluate(session, _run(options), options.workers, options.victim)
-    print(f"\n{tables(results)}", flush=True)
 
 
 def everything(options: Options, session: Session) -> None:

@@ -1,0 +1,14 @@
+"""What `evaluate` does and prints."""
+
+from attrdet.cli.options import Options
+from attrdet.farm.session import Session
+from attrdet.store.folder import Folder
+from attrdet.store.run import Run
+
+
+def evaluate(options: Options, session: Session) -> None:
+    from attrdet.farm.evaluate import evaluate
+    from attrdet.report.tables import tables
+
+    results = evaluate(session, Run(Folder.at(options.out)), options.workers, options.victim)
+    print(f"\n{tables(results)}", flush=True)
