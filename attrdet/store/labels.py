@@ -2,21 +2,20 @@
 
 import csv
 import io
-import posixpath
 import unicodedata
 from collections.abc import Iterator
 
 from attrdet.errors import InputError
-from attrdet.store.folder import Folder
+from attrdet.store.folder import Folder, public
 
 HEADER_WITHIN = 20  # Rows; a spreadsheet may have a title above its header.
 
 
 def read_labels(location: str) -> dict[str, str]:
     """Each photo's label, by `path_key` of its path."""
-    parent, name = posixpath.split(location)
+    (folder, name), location = Folder.holding(location), public(location)
     try:
-        text = Folder.at(parent).read(name).decode("utf-8-sig")
+        text = folder.read(name).decode("utf-8-sig")
     except OSError as error:
         raise InputError(f"The labels file {location} cannot be read; check its path.") from error
     except UnicodeDecodeError as error:

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from attrdet.errors import AttrdetError, InputError
 from attrdet.recipe import SPLITS, Recipe
 from attrdet.store.folder import Folder
+from attrdet.store.lease import busy, leased
 
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
@@ -85,23 +86,28 @@ class Run:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other commands from writing to a run on a filesystem. It ends with the process."""
-        if not self.folder.local:
-            yield
-            return
+        """Keeps other commands from writing to the run. It ends with the process, or soon after."""
+        unlocked = self.folder
+        with self._file_lock() if unlocked.local else leased(unlocked) as self.folder:
+            self.__dict__.pop("manifest", None)  # It may have changed before the lock was ours.
+            try:
+                yield
+            finally:
+                self.folder = unlocked
+
+    @contextmanager
+    def _file_lock(self) -> Iterator[Folder]:
         from filelock import FileLock, Timeout
 
         if self.folder.exists() and not self.folder.is_folder():
             raise InputError(f"{self.folder} is a file; give --out a folder.")
         try:
-            lock = FileLock(self.folder.path(".lock")).acquire(timeout=0)
+            with self.folder.faults():
+                lock = FileLock(self.folder.path(".lock")).acquire(timeout=0)
         except Timeout:
-            raise AttrdetError(
-                f"Another command is writing to {self.folder}; wait for it."
-            ) from None
+            raise busy(self.folder) from None
         with lock:
-            self.__dict__.pop("manifest", None)  # It may have changed before the lock was ours.
-            yield
+            yield self.folder
 
     def write_manifest(self, manifest: Manifest) -> None:
         self.folder.write(MANIFEST, manifest.model_dump_json(indent=2).encode())
