@@ -11,7 +11,7 @@ from attrdet.cli.options import Options
 from attrdet.console import say
 from attrdet.detectors.config import BUNDLED, locate, read_config
 from attrdet.errors import InputError
-from attrdet.store.folder import Folder
+from attrdet.store.folder import Folder, below, is_uri, printable, public
 from attrdet.store.images import is_image_name
 from attrdet.store.run import Run
 
@@ -29,7 +29,7 @@ def detect(
 
     attacked = failed = 0
     for file, result in zip(files, detector.stream(files, repair), strict=True):
-        fields = asdict(result)
+        fields = asdict(result) | {"path": (shown := public(file))}
         if isinstance(result, Failure):
             failed += 1
         else:
@@ -37,9 +37,9 @@ def detect(
             if not repair:
                 del fields["repaired_class"]
             if explain:
-                fields["explanation"] = str(_unused(explain, Path(file).stem))
+                fields["explanation"] = str(_unused(explain, Path(shown).stem))
                 detector.explain(file, result).save(fields["explanation"])
-        print(json.dumps(fields) if as_json else f"{file}: {result}", flush=True)
+        print(json.dumps(fields) if as_json else f"{printable(shown)}: {result}", flush=True)
     return attacked, failed
 
 
@@ -50,8 +50,9 @@ def calibrate(options: Options, paths: list[str], out: str | None) -> None:
     detector = _open(source, options)
     rate = {} if options.false_alarms is None else {"false_alarms": options.false_alarms}
     calibration = detector.calibrate(files, **rate)
-    detector.save(out := out or str(detector.folder))
-    print(f"{out}: threshold {detector.config.threshold:.2f}; {calibration}")
+    inside = detector.folder.root.removeprefix(Folder.at(source).root).lstrip("/")
+    detector.save(out := out or (below(source, inside) if inside else source))
+    print(f"{public(out)}: threshold {detector.config.threshold:.2f}; {calibration}")
 
 
 def _choose(options: Options) -> str:
@@ -64,20 +65,23 @@ def _choose(options: Options) -> str:
 def _open(source: str, options: Options) -> "Detector":
     victim = read_config(locate(Folder.at(source))).victim  # Fails before torch has loaded.
     if not options.detector:
-        say(f"Using {'the bundled detector' if source == str(BUNDLED) else source} for {victim}.")
+        name = "the bundled detector" if source == str(BUNDLED) else public(source)
+        say(f"Using {name} for {victim}.")
     from attrdet.stages.detect import Detector
 
     return Detector(source, options.victim, options.precision or "auto")
 
 
 def _files(path: str) -> Iterator[str]:
-    if not Path(path).is_dir():
+    if not (Folder.at(path).is_folder() if is_uri(path) else Path(path).is_dir()):
         yield path
         return
     names = sorted(name for name, _ in Folder.at(path).walk() if is_image_name(name))
     if not names:
-        raise InputError(f"No photos found in {path}; give image files or a folder that has some.")
-    yield from (str(Path(path, name)) for name in names)
+        raise InputError(
+            f"No photos found in {public(path)}; give image files or a folder that has some."
+        )
+    yield from (below(path, name) for name in names)
 
 
 def _unused(folder: Path, stem: str) -> Path:

@@ -22,6 +22,7 @@ def generate(session: Session, work: Work, workers: int | None) -> None:
     name = f"generate-{posixpath.basename(work.run.folder.root)}"
     with Pool(name, Generator, (work.images, work.run.folder, work.recipe), slots) as pool:
         facts = pool.ask("describe", work.labels, work.from_folders)
+        pool.ask("check", work.sample, facts.classes)
         work.commit(facts)
         say(f"Attacking {work.recipe.victim} ({facts.path}) on {slots}.")
         finished = sum(receipt.photos for receipt in work.receipts.values())

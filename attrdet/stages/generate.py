@@ -1,7 +1,6 @@
 """Makes one shard: select, attack, attribute, publish."""
 
-import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -15,15 +14,20 @@ from attrdet.errors import InputError
 from attrdet.recipe import BENIGN, Recipe
 from attrdet.seeds import derive
 from attrdet.stages.batching import batched, stack
+from attrdet.stages.labelling import FEWEST, check_labels, classes_of
 from attrdet.stages.planning import VictimFacts, Work
 from attrdet.stages.selection import rejection, split_of
+from attrdet.stages.trial import culprits
 from attrdet.store import shards
 from attrdet.store.folder import Folder
-from attrdet.store.images import Photo, UnreadableImage, encode_png, read_photo
+from attrdet.store.images import Photo, Pixels, UnreadableImage, encode_png
+from attrdet.store.photos import Entry, PhotoReader
 from attrdet.store.plan import Shard, shards_of
 from attrdet.store.run import MANIFEST, Receipt, Run
 from attrdet.victim import Victim
-from attrdet.victim.classes import map_labels
+
+TRIAL_AFTER = 2  # Unfinished attempts at a shard. One is most often a worker that was pre-empted.
+CRASHES = "crashes the process that reads or classifies it"
 
 
 @dataclass(frozen=True)
@@ -39,11 +43,12 @@ class ShardMaker:
         self.images, self.run, self.recipe = images, Run(out), recipe
         self.victim = Victim.load(recipe.victim, recipe.image_size, recipe.precision, device)
         self.threads = ThreadPoolExecutor(torch.get_num_threads())  # For decoding and encoding.
+        self.reader = PhotoReader(images, self.victim.traits.size, self.victim.traits.interpolation)
 
     def describe(self, labels: Sequence[str], from_folders: bool) -> VictimFacts:
         """Also raises InputError for any setting that this victim cannot serve."""
         traits, network = self.victim.traits, self.victim.network
-        classes = map_labels(traits, labels, from_folders) if labels else {}
+        classes = classes_of(traits, labels, from_folders)
         for name in self.recipe.attacks:
             check_attack(self.victim, self.recipe.attack(name))
         check_attributions(self.victim, self.recipe.attributions, self.recipe.attribution_settings)
@@ -54,15 +59,42 @@ class ShardMaker:
         path = f"{str(network.dtype).removeprefix('torch.')} on {self.victim.device.type}"
         return VictimFacts(traits.digest, traits.size, classes, path + ", fused" * network.fused)
 
+    def check(self, sample: Sequence[Entry], classes: Mapping[str, int]) -> None:
+        """Raises InputError if the sample's labels cannot be meant for this victim."""
+        if len(sample := [entry for entry in sample if entry.label in classes]) < FEWEST:
+            return
+        with self.run.attempt("labels") as failed:
+            if failed >= TRIAL_AFTER:
+                blamed = set(culprits(self.images, self.recipe, sample))
+                sample = [entry for entry in sample if entry.source not in blamed]
+            check_labels(self.victim, self._labelled(sample, classes), len(sample))
+
     def work(self, shard: Shard) -> Iterator[float]:
         """Yields how many of the shard's photos are done, and publishes the shard at the end."""
         if not self.run.folder.exists(MANIFEST):
             raise InputError(f"A worker cannot see {self.run.folder}; put --out on shared storage.")
         self.victim.expect(self.run.manifest.victim_digest)
-        receipt = Receipt(photos=len(shard.sources))
+        receipt = Receipt(photos=len(shard.entries))
+        with self.run.attempt(str(shard.index)) as failed:
+            if failed >= TRIAL_AFTER:
+                for source in culprits(self.images, self.recipe, shard.entries):
+                    if source:
+                        receipt.drop_unreadable(source, CRASHES)
+                    yield 0
+            entries = [entry for entry in shard.entries if entry.source not in receipt.unreadable]
+            rows = yield from self._make(entries, receipt)
+            parquet = shards.encode(rows, self.recipe.attributions) if rows else None
+            if Run(self.run.folder).manifest.id != self.run.manifest.id:
+                raise InputError(f"Another command has started {self.run.folder} afresh.")
+            self.run.publish(shard.index, parquet, receipt)
+        yield receipt.photos
+
+    def _make(
+        self, entries: list[Entry], receipt: Receipt
+    ) -> Generator[float, None, list[shards.Row]]:
         rows: list[shards.Row] = []
         variants = (BENIGN, *self.recipe.attacks)
-        selected = self._select(shard, self.run.manifest.classes, receipt)
+        selected = self._select(entries, self.run.manifest.classes, receipt)
         # Several batches at a time: attacks regroup the photos by the settings that they drew.
         for subjects in batched(selected, 4 * self.victim.batch_size):
             for done, variant in enumerate(variants, 1):
@@ -75,24 +107,20 @@ class ShardMaker:
             for column, cell in row.items():
                 if isinstance(cell, Future):
                     row[column] = {"bytes": cell.result(), "path": None}
-        rows.sort(key=lambda row: row["source"])
-        parquet = shards.encode(rows, self.recipe.attributions) if rows else None
-        self.run.publish(shard.index, parquet, receipt)
-        yield receipt.photos
+        return sorted(rows, key=lambda row: row["source"])
 
     def _select(
-        self, shard: Shard, classes: Mapping[str, int], receipt: Receipt
+        self, entries: list[Entry], classes: Mapping[str, int], receipt: Receipt
     ) -> Iterator[_Subject]:
         def loaded() -> Iterator[_Subject]:
-            photos = self.threads.map(self._load, shard.sources)
-            for source, label, photo in zip(shard.sources, shard.labels, photos, strict=True):
+            photos = self.threads.map(self._load, self.reader.readers(entries))
+            for entry, photo in zip(entries, photos, strict=True):
                 if isinstance(photo, Photo):
-                    yield _Subject(source, photo, classes.get(label))
+                    yield _Subject(entry.source, photo, classes.get(entry.label))
                 elif isinstance(photo, str):
                     receipt.dropped[photo] += 1
                 else:
-                    receipt.dropped["unreadable"] += 1
-                    receipt.unreadable[source] = str(photo)
+                    receipt.drop_unreadable(entry.source, str(photo))
 
         for subjects in batched(loaded(), self.victim.batch_size):
             predictions = self.victim.predict(self._pixels(subjects)).tolist()
@@ -103,20 +131,17 @@ class ShardMaker:
                 else:
                     yield replace(subject, true_class=true, predicted_class=predicted)
 
-    def _load(self, source: str) -> Photo | str | UnreadableImage:
+    def _load(self, read: Callable[[], Photo | UnreadableImage]) -> Photo | str | UnreadableImage:
         """The photo, or the reason to drop it. A storage fault is no such reason, and raises."""
-        traits = self.victim.traits
-        try:
-            file = io.BytesIO(self.images.read(source))
-            photo = read_photo(file, traits.size, traits.interpolation)
-        except UnreadableImage as error:
-            return error
-        except (FileNotFoundError, PermissionError) as error:
-            if not self.images.entries():
-                message = f"A worker cannot see {self.images}; put it on shared storage."
-                raise InputError(message) from error
-            return UnreadableImage("missing or not permitted")
-        return rejection(photo, self.recipe) or photo
+        photo = read()
+        return (rejection(photo, self.recipe) if isinstance(photo, Photo) else None) or photo
+
+    def _labelled(
+        self, entries: Sequence[Entry], classes: Mapping[str, int]
+    ) -> Iterator[tuple[Pixels, int]]:
+        for entry, read in zip(entries, self.reader.readers(entries), strict=True):
+            if isinstance(photo := read(), Photo):
+                yield photo.pixels, classes[entry.label]
 
     def _pixels(self, subjects: list[_Subject]) -> Tensor:
         return stack((subject.photo.pixels for subject in subjects), self.victim.device)
@@ -160,7 +185,9 @@ class ShardMaker:
 def generate_in_process(work: Work, device: torch.device) -> None:
     """All that the actors would do, without Ray."""
     maker = ShardMaker(work.images, work.run.folder, work.recipe, device)
-    work.commit(maker.describe(work.labels, work.from_folders))
+    facts = maker.describe(work.labels, work.from_folders)
+    maker.check(work.sample, facts.classes)
+    work.commit(facts)
     for shard in shards_of(work.plan, work.pending):
         for _ in maker.work(shard):
             pass

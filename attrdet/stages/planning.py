@@ -1,8 +1,10 @@
 """What `generate` has to do: the photos, checked against what the run already holds."""
 
+import uuid
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -12,9 +14,11 @@ from attrdet.recipe import Recipe, merge
 from attrdet.store import plan as plans
 from attrdet.store.folder import Folder
 from attrdet.store.labels import read_labels
-from attrdet.store.run import FORMAT_VERSION, MANIFEST, Manifest, Receipt, Run
+from attrdet.store.photos import MISSING, Entry, find_photos
+from attrdet.store.run import ATTEMPTS, FORMAT_VERSION, MANIFEST, Manifest, Receipt, Run
 
 NO_LABELS = "none"
+SAMPLE = 100  # Photos whose labels are compared with the victim's predictions.
 
 
 @dataclass(frozen=True)
@@ -52,10 +56,18 @@ class Work:
     def pending(self) -> list[int]:
         return [i for i in range(plans.count_shards(self.plan)) if i not in self.receipts]
 
+    @property
+    def sample(self) -> list[Entry]:
+        """Of the new photos with labels: ten stretches, as Parquet is cheap to read in order."""
+        labelled = np.flatnonzero(pc.not_equal(self.new["label"], ""))
+        rows = np.concatenate([part[: SAMPLE // 10] for part in np.array_split(labelled, 10)])
+        return plans.entries_of(self.new.take(rows))
+
     def commit(self, facts: VictimFacts) -> None:
         """Writes the plan. Until the victim has accepted the settings, the run is untouched."""
         if self.previous is None:
             self.run.folder.delete("receipts")
+            self.run.folder.delete(ATTEMPTS)
         elif facts.digest != self.previous.victim_digest:
             raise InputError("The victim's weights have changed since; choose another --out.")
         elif any(
@@ -64,7 +76,13 @@ class Work:
         ):
             raise InputError("The new folders change the old ones' classes; choose another --out.")
         if self.labels and not facts.classes:
-            say("The folders' names are no classes of the victim, so its predictions stand in.")
+            say(
+                f"Names such as {self.labels[0]!r} are no classes of the victim, "
+                "so its predictions stand in."
+            )
+        if self.previous:
+            for index in self.run.issued().keys() - self.receipts.keys():
+                self.run.reopen(index)
         self.run.write_plan(self.plan)
         self.run.write_manifest(
             Manifest(
@@ -77,6 +95,7 @@ class Work:
                 classes=facts.classes,
                 photos=len(self.plan),
                 shards=plans.count_shards(self.plan),
+                id=self.previous.id if self.previous else uuid.uuid4().hex,
             )
         )
 
@@ -90,9 +109,16 @@ def plan_work(
     shard_size: int | None = None,
 ) -> Work:
     table = None if labels in (None, NO_LABELS) else read_labels(str(labels))
-    listing = plans.list_photos(images.walk(), table, use_folders=labels is None)
     previous = _previous(run, images, recipe)
-    planned = run.read_plan()[: previous.photos] if previous else plans.PLAN.empty_table()
+    listing = plans.list_photos(find_photos(images, run.folder), table, own=labels is None)
+    planned, receipts = plans.PLAN.empty_table(), {}
+    if previous:
+        receipts = run.receipts(verify=True)
+        unreadable = Receipt.total(receipts.values()).unreadable
+        missing = {source for source, why in unreadable.items() if why == MISSING}
+        stored = run.read_plan()[: previous.photos]
+        planned, mended = plans.mend(stored, listing, unreadable, missing)
+        receipts = {index: each for index, each in receipts.items() if index not in mended}
     return Work(
         run=run,
         images=images,
@@ -100,7 +126,7 @@ def plan_work(
         labels=[label for label in pc.unique(listing["label"]).to_pylist() if label],
         from_folders=labels is None,
         previous=previous,
-        receipts=run.receipts() if previous else {},
+        receipts=receipts,
         planned=planned,
         new=plans.unplanned(planned, listing, recipe.seed, limit),
         shard_size=shard_size,

@@ -1,6 +1,7 @@
 """The one filesystem interface: a folder, local or remote, whose writes are atomic."""
 
 import errno
+import io
 import os
 import posixpath
 import re
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import IO, Any
 
 import pyarrow as pa
 from pyarrow import fs
@@ -19,6 +21,7 @@ from attrdet.errors import AttrdetError, InputError, gist
 from attrdet.store import s3
 
 CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")  # macOS's, Synology's and Windows' own copies.
+OUTAGES = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN)
 
 
 class StorageError(AttrdetError):
@@ -34,6 +37,21 @@ def public(location: str) -> str:
     if not is_uri(location):
         return location
     return re.sub(r"://[^/:@]*:.*?@", "://", location, count=1).partition("?")[0]
+
+
+def below(location: str, name: str) -> str:
+    """The path or URI of a file in a folder. A URI keeps its parameters."""
+    if not is_uri(location):
+        return str(Path(location, name))
+    folder, mark, parameters = location.partition("?")
+    return f"{folder.rstrip('/')}/{name.replace('?', '%3F')}{mark}{parameters}"
+
+
+def printable(name: str) -> str:
+    """With the bytes of a name that is not UTF-8 written as \\xe9."""
+    if name.isascii():
+        return name
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def is_hidden(name: str) -> bool:
@@ -70,7 +88,7 @@ class Folder:
         return isinstance(self.filesystem, fs.LocalFileSystem)
 
     def __str__(self) -> str:
-        return self.root if self.local else f"{self.filesystem.type_name}://{self.root}"
+        return printable(self.root) if self.local else f"{self.filesystem.type_name}://{self.root}"
 
     def __truediv__(self, name: str) -> "Folder":
         return replace(self, root=self.path(name))
@@ -108,6 +126,12 @@ class Folder:
                 return pa.OSFile(os.fsencode(self.path(name)))
             return self.filesystem.open_input_file(self.path(name))
 
+    def stream(
+        self, name: str, start: int = 0, size: int | None = None, ahead: int = 2**20
+    ) -> IO[bytes]:
+        """A file or a part of it, for parsers: once it is open, it raises only StorageError."""
+        return io.BufferedReader(_Span(self, self.open(name), start, size), ahead)
+
     def read(self, name: str) -> bytes:
         with self.faults(), self.open(name) as file:
             return file.read()
@@ -144,12 +168,13 @@ class Folder:
                     f"The disk that holds {self} is full; free some space and run this again, "
                     "which keeps all finished work."
                 ) from error
-            if self.local or isinstance(error, FileNotFoundError):
+            if isinstance(error, FileNotFoundError) or (self.local and error.errno not in OUTAGES):
                 raise
-            cause = gist(error).rpartition("AWS Error ")[2]
-            raise StorageError(
-                f"The storage of {self} failed ({cause}); {s3.advice(error)}."
-            ) from error
+            raise self.failure(error) from error
+
+    def failure(self, error: OSError) -> StorageError:
+        cause = gist(error).rpartition("AWS Error ")[2]
+        return StorageError(f"The storage of {self} failed ({cause}); {s3.advice(error)}.")
 
     def _type(self, path: str) -> fs.FileType:
         if self.local and os.path.isdir(path):  # pyarrow takes no path that is not UTF-8.
@@ -179,6 +204,45 @@ class Folder:
             draft.unlink(missing_ok=True)
 
 
+class _Span(io.RawIOBase):
+    def __init__(self, folder: Folder, file: pa.NativeFile, start: int, size: int | None) -> None:
+        self._folder, self._file, self._start, self._place = folder, file, start, 0
+        rest = max(0, file.size() - start)
+        self._size = rest if size is None else min(size, rest)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._place = max(0, offset + (0, self._place, self._size)[whence])
+        return self._place
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._take(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self._take(self._size)
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+    def _take(self, most: int) -> bytes:
+        if (count := min(most, self._size - self._place)) <= 0:
+            return b""
+        try:
+            data = self._file.read_at(count, self._start + self._place)
+        except OSError as error:
+            raise self._folder.failure(error) from error
+        self._place += len(data)
+        return data
+
+
 def _walk_disk(path: str, prefix: str, above: tuple[str, ...]) -> Iterator[tuple[str, int]]:
     """pyarrow's listing fails on names that are not UTF-8, and follows links in circles."""
     real = os.path.realpath(path)
@@ -189,7 +253,7 @@ def _walk_disk(path: str, prefix: str, above: tuple[str, ...]) -> Iterator[tuple
     except PermissionError:
         if not above:
             raise
-        say(f"Left out {path}, which you may not read.")
+        say(f"Left out {printable(path)}, which you may not read.")
         return
     for entry in entries:
         try:

@@ -2,7 +2,9 @@
 
 import hashlib
 import io
+import struct
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import IO
 
@@ -10,13 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from attrdet.errors import InputError, gist
+from attrdet.errors import AttrdetError, InputError, gist
+from attrdet.store.folder import Folder, is_uri
 
 Pixels = NDArray[np.uint8]
 
-SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
+SUFFIXES = (
+    *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm"),
+    *(".tif", ".tiff", ".webp"),
+)
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
 MAX_PIXELS = 80_000_000
+TOO_LARGE = f"larger than the limit of {MAX_PIXELS // 10**6} megapixels"
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -50,30 +57,54 @@ def read_photo(source: IO[bytes] | str | Image.Image, size: int, interpolation: 
         with warnings.catch_warnings(action="ignore"):
             if isinstance(source, Image.Image):
                 return _convert(source, size, interpolation)
-            with Image.open(source, formats=FORMATS) as image:
+            with _opened(source) as file, Image.open(file, formats=FORMATS) as image:
                 return _convert(image, size, interpolation)
+    except (AttrdetError, MemoryError):  # The storage's or the machine's fault, not the photo's.
+        raise
+    except Image.DecompressionBombError as error:
+        raise UnreadableImage(TOO_LARGE) from error
     except UnidentifiedImageError as error:
         raise UnreadableImage("not an image in a known format") from error
     except Exception as error:  # Pillow's decoders raise all kinds on a damaged file.
         raise UnreadableImage(getattr(error, "strerror", None) or gist(error)) from error
 
 
+def _opened(source: IO[bytes] | str) -> AbstractContextManager[IO[bytes] | str]:
+    if isinstance(source, str) and is_uri(source):
+        folder, name = Folder.holding(source)
+        return folder.stream(name)
+    return nullcontext(source)
+
+
 def _convert(image: Image.Image, size: int, interpolation: str) -> Photo:
     if image.width * image.height > MAX_PIXELS:
-        raise ValueError(f"larger than the limit of {MAX_PIXELS // 10**6} megapixels")
+        raise ValueError(TOO_LARGE)
     if image.mode == "F":
         raise ValueError("floating-point pixels have no fixed range")
     colour = Image.getmodebase(image.mode) != "L"
+    bits = min(16, *getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,)))
     image.load()  # Which turns a TIFF upright, and removes its tag.
-    # ImageOps.exif_transpose also rewrites the other tags, and fails on those of some cameras.
-    if (turn := UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+    if (turn := _turn(image)) is not None:
         image = image.transpose(turn)
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it.
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+        levels = np.asarray(image) >> (bits - 8)
+        if levels.min() < 0 or levels.max() > 255:
+            raise ValueError("signed and 32-bit pixels have no fixed range")
+        image = Image.fromarray(levels.astype(np.uint8))
+    # Alpha and colour profiles are ignored, as classifiers' own loaders ignore them: an attack
+    # under transparent pixels would reach the victim, so it has to reach the detector.
     image = image.convert("RGB")
     digest = hashlib.sha256(image.tobytes()).hexdigest()[:32]
     resized = image.resize((size, size), Image.Resampling[interpolation.upper()])
     return Photo(to_array(resized), image.size, colour, digest)
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """ImageOps.exif_transpose also rewrites the other tags, and fails on those of some cameras."""
+    try:
+        return UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, struct.error):  # Damaged tags; the pixels are sound.
+        return None
 
 
 def to_array(image: Image.Image) -> Pixels:

@@ -1,5 +1,6 @@
 """From labels as people write them to the victim's class indices."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -16,8 +17,13 @@ def map_labels(traits: Traits, labels: Sequence[str], from_folders: bool) -> dic
         if len(labels) == traits.num_classes and not traits.class_names:
             return {label: index for index, label in enumerate(sorted(labels))}  # As ImageFolder.
         return {}
-    advice = "; rename it, or pass --labels FILE or --labels none." if from_folders else "; fix it."
-    what = "folder" if from_folders else "label"
+    advice = "; fix it, or pass --labels FILE or --labels none." if from_folders else "; fix it."
+    what = "folder or label" if from_folders else "label"
+    if set(map(_key, unknown)) == {str(traits.num_classes)} and "0" not in map(_key, labels):
+        raise InputError(
+            f"The labels seem to count from 1, as the victim's classes end at "
+            f"{traits.num_classes - 1} and one is {unknown[0]!r}; subtract 1 from each."
+        )
     if unknown:
         raise InputError(
             f"The {what} {unknown[0]!r} is no index (0 to {traits.num_classes - 1}), WordNet ID "
@@ -55,6 +61,6 @@ def _vocabulary(traits: Traits) -> dict[str, set[int]]:
 
 
 def _key(label: str) -> str:
-    text = label.replace("_", " ").strip().casefold()
+    text = unicodedata.normalize("NFC", label).replace("_", " ").strip().casefold()
     whole = text.removesuffix(".0")  # Spreadsheets and pandas write 7 as 7.0.
     return str(int(whole)) if whole.isdecimal() else text

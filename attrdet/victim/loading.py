@@ -15,6 +15,12 @@ from attrdet.errors import InputError, gist
 from attrdet.recipe import names_code
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
+WEIGHTS = "model.safetensors"
+SAFE_NAMES: dict[Any, Any] = {
+    None: WEIGHTS,
+    "pytorch_model.bin": WEIGHTS,
+    "open_clip_pytorch_model.bin": "open_clip_model.safetensors",
+}
 
 
 @dataclass(frozen=True)
@@ -112,21 +118,57 @@ def _from_code(name: str) -> nn.Module:
 def _from_timm(name: str) -> nn.Module:
     import timm
 
-    if Path(name).is_dir():
-        if not all(Path(name, file).is_file() for file in ("config.json", "model.safetensors")):
+    if local := Path(name).is_dir():
+        if not all(Path(name, file).is_file() for file in ("config.json", WEIGHTS)):
             raise InputError(
-                f"{name} is not a model folder; it needs timm's config.json and model.safetensors."
+                f"{name} is not a model folder; it needs timm's config.json and {WEIGHTS}."
             )
-        name = f"local-dir:{name}"
     elif not name.startswith("hf-hub:") and not timm.is_model(name):
         raise InputError(
             f"Unknown victim {name!r}; give a timm name such as resnet50.tv_in1k, hf-hub:REPO, "
             "a model folder or module:function."
         )
     try:
-        return timm.create_model(name, pretrained=True)
+        weights = str(Path(name, WEIGHTS)) if local else _download(name)
+        # Left to find the weights itself, timm falls back on pickles, and does as the config says.
+        only = {"file": weights, "source": "", "state_dict": None, "custom_load": False}
+        source = f"local-dir:{name}" if local else name
+        return timm.create_model(source, pretrained=True, pretrained_cfg_overlay=only)
+    except InputError:
+        raise
     except Exception as error:  # The hub's client, timm and safetensors each have their own.
         raise InputError(
             f"The victim {name} could not be loaded ({gist(error)}); "
             "check its name and tag, and that huggingface.co is reachable."
         ) from error
+
+
+def _download(name: str) -> str:
+    import timm
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    pickled = InputError(
+        f"The victim {name} has no {WEIGHTS}, and attrdet loads no pickle; "
+        "choose another, or load it yourself in a module:function."
+    )
+    place, file = name.removeprefix("hf-hub:"), WEIGHTS
+    if place == name:
+        config = timm.get_pretrained_cfg(name)
+        if not config.has_weights:
+            raise InputError(f"timm has no weights for the victim {name}; choose another.")
+        if not config.hf_hub_id:
+            raise pickled
+        place, file = (
+            config.hf_hub_id,
+            SAFE_NAMES.get(config.hf_hub_filename, config.hf_hub_filename),
+        )
+        if not file.endswith(".safetensors"):
+            raise pickled
+    repository, _, revision = place.partition("@")
+    try:
+        return hf_hub_download(repository, file, revision=revision or None)
+    except LocalEntryNotFoundError:  # Offline.
+        raise
+    except EntryNotFoundError:
+        raise pickled from None

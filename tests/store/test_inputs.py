@@ -1,13 +1,16 @@
 import io
+import struct
+import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms, ImageOps
 
 from attrdet.errors import InputError
 from attrdet.store import plan
-from attrdet.store.images import UnreadableImage, read_photo, to_array
+from attrdet.store.images import UnreadableImage, encode_png, read_photo, to_array
 from attrdet.store.labels import read_labels
+from attrdet.store.photos import Entry
 from tests.helpers import crops
 
 
@@ -34,16 +37,65 @@ def test_the_same_photo_in_other_files():
         assert found.digest == reread(photo).digest
 
 
-def test_16_bit_grey_is_scaled():
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("format", ["JPEG", "WEBP", "PNG"])
+def test_every_orientation_is_turned_as_pillow_would(orientation, format):
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[0x0112] = orientation
+    next(crops(1, 48)).crop((0, 0, 48, 32)).save(file, format, exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(file))
+    found = read_photo(file, 32, "bilinear")
+    assert (found.digest, found.size) == (reread(upright).digest, upright.size)
+
+
+def test_alpha_profiles_and_damaged_tags_change_nothing():
+    (photo,) = crops(1, 32)
+    grey, palette = photo.convert("L"), photo.quantize(64)
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    for clean, found in (
+        (photo, reread(Image.merge("RGBA", (*photo.split(), grey)))),
+        (photo, reread(photo, icc_profile=profile)),
+        (photo, reread(photo, icc_profile=b"nonsense")),
+        (photo, reread(photo, exif=b"Exif\0\0nonsense")),
+        (photo, reread(photo, "WEBP", lossless=True, exif=b"II*\0")),
+        (grey, reread(Image.merge("LA", (grey, grey)))),
+        (grey, reread(grey.convert("RGB"))),
+        (palette.convert("RGB"), reread(palette, transparency=bytes(range(64)))),
+        (palette.convert("RGB"), reread(palette, "GIF", transparency=0)),
+    ):
+        assert found.digest == reread(clean).digest
+
+
+@pytest.mark.parametrize(("mode", "format"), [("CMYK", "JPEG"), ("RGB", "AVIF")])
+def test_lossy_files_keep_their_colours(mode, format):
+    (photo,) = crops(1, 32)
+    found = reread(photo.convert(mode), format, quality=100)
+    assert np.abs(found.pixels.astype(int) - to_array(photo)).mean() < 5
+
+
+@pytest.mark.parametrize(("kind", "format"), [("<u2", "PNG"), (">u2", "TIFF"), ("<u2", "PPM")])
+def test_16_bit_grey_is_scaled(kind, format):
     grey = next(crops(1, 32)).convert("L")
-    deep = reread(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257))
-    assert np.array_equal(deep.pixels, reread(grey).pixels)
+    deep = reread(Image.fromarray((np.asarray(grey, int) * 257).astype(kind)), format)
+    assert deep.digest == reread(grey).digest
     assert not deep.colour
 
 
-def test_a_huge_image_is_refused():
-    with pytest.raises(UnreadableImage, match="megapixels"):
-        reread(Image.new("1", (10_000, 9_000)))
+@pytest.mark.parametrize("value", [np.int32(-5), np.int32(2**20), np.float32(0.5)])
+def test_pixels_without_a_range_are_refused(value):
+    with pytest.raises(UnreadableImage, match="no fixed range"):
+        reread(Image.fromarray(np.full((4, 4), value)), "TIFF")
+
+
+@pytest.mark.parametrize("side", [9_000, 60_000])
+def test_a_huge_image_is_refused_by_its_header(side):
+    png = bytearray(encode_png(np.zeros((3, 1, 1), np.uint8)))
+    png[16:24] = struct.pack(">II", side, side)
+    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
+    file = io.BytesIO(png + bytes(10**6))
+    with pytest.raises(UnreadableImage, match="80 megapixels"):
+        read_photo(file, 32, "bilinear")
+    assert file.tell() < 1000
 
 
 @pytest.mark.parametrize(
@@ -75,13 +127,13 @@ def test_unclear_labels_files(tmp_path, text, message):
 
 
 def test_a_limit_samples_all_folders_and_can_be_raised():
-    files = [(f"{folder}/{n}.JPEG", 1) for folder in "abcd" for n in range(50)] + [("a/x.txt", 1)]
-    listing = plan.list_photos(files, None, use_folders=True)
+    files = [Entry(f"{folder}/{n}.JPEG", folder, 1) for folder in "abcd" for n in range(50)]
+    listing = plan.list_photos(files, None, own=True)
     empty = plan.PLAN.empty_table()
     first = plan.append(empty, plan.unplanned(empty, listing, 0, 30), 8)
     assert set(first["label"].to_pylist()) == set("abcd")
     second = plan.append(first, plan.unplanned(first, listing, 0, None), 8)
     assert second[:30].equals(first)
     shards = list(plan.shards_of(second, range(plan.count_shards(second))))
-    assert sorted(s for shard in shards for s in shard.sources) == sorted(dict(files[:-1]))
+    assert sorted(entry for shard in shards for entry in shard.entries) == sorted(files)
     assert [len(shard.sources) for shard in shards[:5]] == [8, 8, 8, 6, 8]

@@ -1,3 +1,4 @@
+import json
 import os
 import pickle
 import subprocess
@@ -7,15 +8,23 @@ from dataclasses import replace
 import pyarrow.parquet as pq
 import pytest
 
+from attrdet.cli import judging
+from attrdet.cli.options import Options
+from attrdet.detectors.config import read_config
 from attrdet.errors import AttrdetError, InputError
 from attrdet.stages.generate import ShardMaker
 from attrdet.stages.planning import plan_work
+from attrdet.stages.ranks import Ranks
+from attrdet.stages.score import ShardScorer
 from attrdet.stages.status import status_of
+from attrdet.stages.syllabus import plan_training
+from attrdet.stages.train import train_detectors
 from attrdet.store import lease
 from attrdet.store.folder import Folder, StorageError
 from attrdet.store.plan import shards_of
 from attrdet.store.run import Run
-from tests.helpers import CPU, ROOT, generate_here, quick_recipe, rows_of, write_photos
+from tests.archives import write_parquet, write_tar
+from tests.helpers import CPU, ROOT, TINY, generate_here, quick_recipe, rows_of, write_photos
 from tests.s3 import NO_METADATA, s3_server
 
 
@@ -63,6 +72,36 @@ def test_a_run_on_s3_equals_one_on_disk_and_holds_no_credentials(server, tmp_pat
     everything = "".join(texts).encode() + b"".join(folder.read(name) for name, _ in folder.walk())
     for secret in (server.key, *server.secret.split("/")):
         assert secret.encode() not in everything
+
+
+def test_every_stage_reads_and_writes_s3(s3, photos, tmp_path, capfd):
+    files = {file.name: file.read_bytes() for file in sorted(photos.iterdir())}
+    names = list(files)
+    write_tar(tmp_path / "a.tar", {name: files[name] for name in names[:20]})
+    write_parquet(tmp_path / "b.parquet", [files[name] for name in names[20:]])
+    recipe = quick_recipe(attacks=["pgd-linf"], training={"epochs": 1})
+    run = generate_here(s3.upload(tmp_path, "packed"), s3.uri("trained"), recipe).run
+    assert status_of(run)["kept"] == 40
+    with run.locked():
+        train_detectors(plan_training(run, recipe, TINY), Ranks(CPU), lambda *_: None, None)
+    tasks = [("default", index) for index in run.complete_receipts()]
+    scorer = ShardScorer(run, TINY, CPU)
+    assert any(rows for task in tasks for rows in scorer.work(task))
+
+    write_photos(tmp_path / "new", 2)
+    s3.upload(tmp_path / "new", "new")
+    options = Options(detector=s3.full_uri("trained"), victim=TINY)
+    capfd.readouterr()
+    judging.calibrate(options, [s3.full_uri("new")], None)
+    assert read_config(run.detector("default")).calibration.photos == 2
+    paths = [s3.full_uri("new"), s3.full_uri("new/none.png"), str(tmp_path / "new/000.png")]
+    assert judging.detect(options, paths, True, False, None)[1] == 1
+    out, err = capfd.readouterr()
+    first, _, absent, local = map(json.loads, out.splitlines()[1:])
+    assert first["path"] == "s3://attrdet/new/000.png"
+    assert first["score"] == pytest.approx(local["score"], abs=0.05)
+    assert "error" in absent
+    assert s3.key not in out + err
 
 
 def test_a_worker_needs_no_settings_of_its_own(s3):

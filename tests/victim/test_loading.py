@@ -1,5 +1,7 @@
+import json
 from dataclasses import replace
 
+import huggingface_hub
 import pytest
 import timm
 import torch
@@ -25,6 +27,29 @@ def test_a_local_model_folder(tmp_path):
     assert map_labels(traits, ["Cat", "0"], False) == {"Cat": 2, "0": 0}
 
 
+def test_no_pickle_is_loaded_whatever_the_config_says(tmp_path, monkeypatch):
+    model = timm.create_model("test_resnet", num_classes=3)
+    timm.models._hub.save_for_hf(model, tmp_path, safe_serialization="both")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["pretrained_cfg"] |= {"hf_hub_filename": "pytorch_model.bin", "custom_load": "hf"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    def download(repo_id, filename, **options):
+        if not (tmp_path / filename).exists():
+            raise huggingface_hub.errors.EntryNotFoundError(filename)
+        return str(tmp_path / filename)
+
+    for module in (huggingface_hub, timm.models._hub):
+        monkeypatch.setattr(module, "hf_hub_download", download)
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("A pickle was loaded."))
+    for name in ("hf-hub:some/one", str(tmp_path)):
+        assert load_classifier(name)[1].digest == prepare(model)[1].digest
+    (tmp_path / "model.safetensors").unlink()
+    for name in ("hf-hub:some/one", str(tmp_path), "resnet18.tv_in1k"):
+        with pytest.raises(InputError, match="safetensors"):
+            load_classifier(name)
+
+
 def test_v2_weights_are_used_at_224():
     assert prepare(timm.create_model("resnet50.tv2_in1k"))[1].size == 224
 
@@ -40,7 +65,10 @@ def test_indices_wordnet_ids_and_names(resnet):
     assert map_labels(resnet.traits, list(labels), False) == labels
 
 
-@pytest.mark.parametrize(("label", "message"), [("1000", "no index"), ("crane", "any class of")])
+@pytest.mark.parametrize(
+    ("label", "message"),
+    [("1001", "no index"), ("1000", "count from 1"), ("crane", "any class of")],
+)
 def test_an_unclear_label_is_refused(resnet, label, message):
     with pytest.raises(InputError, match=message):
         map_labels(resnet.traits, ["3", label], False)
