@@ -37,10 +37,11 @@ def path_key(path: str) -> str:
 def _rows(text: str, location: str) -> Iterator[tuple[int, str, str]]:
     for delimiter in ",;\t":
         reader = csv.reader(io.StringIO(text, ""), delimiter=delimiter, skipinitialspace=True)
-        for _, header in zip(range(HEADER_WITHIN), reader, strict=False):
+        rows = _parsed(reader, location)
+        for _, header in zip(range(HEADER_WITHIN), rows, strict=False):
             names = [cell.strip().lower() for cell in header]
             if "file" in names and "label" in names:
-                for row in reader:
+                for row in rows:
                     cells = dict(zip(names, map(str.strip, row), strict=False))
                     if any(cell.strip() for cell in row[len(names) :]):
                         raise InputError(
@@ -51,3 +52,10 @@ def _rows(text: str, location: str) -> Iterator[tuple[int, str, str]]:
                         yield reader.line_num, cells.get("file", ""), cells.get("label", "")
                 return
     raise InputError(f"{location} has no header with the columns file and label; add one.")
+
+
+def _parsed(reader: Iterator[list[str]], location: str) -> Iterator[list[str]]:
+    try:
+        yield from reader
+    except csv.Error as error:
+        raise InputError(f"{location} is no CSV ({error}); look for an unclosed quote.") from error

@@ -80,7 +80,7 @@ def mend(
     suspects = pa.array(list(unreadable), pa.string())
     now = {e.source: e for e in entries_of(listing.filter(pc.is_in(listing["source"], suspects)))}
     pieces, shards, start = [], set(), 0
-    for row in np.flatnonzero(pc.is_in(plan["source"], suspects)):
+    for row in np.flatnonzero(pc.is_in(plan["source"], suspects)).tolist():
         (was,), shard = entries_of(plan.slice(row, 1)), plan["shard"][row].as_py()
         entry = now.get(was.source)
         if entry and entry.size and (entry.size != was.size or entry.source in missing):

@@ -1,5 +1,6 @@
 """From labels as people write them to the victim's class indices."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
@@ -61,6 +62,8 @@ def _vocabulary(traits: Traits) -> dict[str, set[int]]:
 
 
 def _key(label: str) -> str:
-    text = unicodedata.normalize("NFC", label).replace("_", " ").strip().casefold()
-    whole = text.removesuffix(".0")  # Spreadsheets and pandas write 7 as 7.0.
-    return str(int(whole)) if whole.isdecimal() else text
+    text = " ".join(unicodedata.normalize("NFKC", label).replace("_", " ").split()).casefold()
+    # pandas writes 7 as 7.0, and NumPy as 7.000e+00.
+    if re.fullmatch(r"\d{1,9}(\.\d+(e\+0\d)?)?", text) and float(text).is_integer():
+        return str(int(float(text)))
+    return text

@@ -154,8 +154,8 @@ def _download(name: str) -> str:
     )
     place, file = name.removeprefix("hf-hub:"), WEIGHTS
     if place == name:
-        config = timm.get_pretrained_cfg(name)
-        if not config.has_weights:
+        config: Any = timm.get_pretrained_cfg(name)
+        if not config or not config.has_weights:
             raise InputError(f"timm has no weights for the victim {name}; choose another.")
         if not config.hf_hub_id:
             raise pickled

@@ -118,6 +118,7 @@ def test_labels_files(tmp_path, text):
         ("file,label\na.png,3\na.png,4", "Line 3"),
         ("file,label\na.png", "Line 2"),
         ("file,label\na,b.png,3", "quotes"),
+        pytest.param('file,label\n"' + "a.png,3\n" * 20_000, "unclosed", id="unclosed"),
     ],
 )
 def test_unclear_labels_files(tmp_path, text, message):

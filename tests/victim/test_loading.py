@@ -62,6 +62,7 @@ def test_a_wrong_name_is_an_input_error(name):
 
 def test_indices_wordnet_ids_and_names(resnet):
     labels = {"n01440764": 0, "n03888257": 701, "7.0": 7, "Great_white_shark": 2, "tabby cat": 281}
+    labels |= {"2.81e+02": 281, "\uff17": 7, "tench,\xa0Tinca\xa0tinca": 0}
     assert map_labels(resnet.traits, list(labels), False) == labels
 
 
