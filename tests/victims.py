@@ -1,6 +1,7 @@
 """Small classifiers with fixed random weights, to name as `tests.victims:NAME`."""
 
 import os
+import time
 from pathlib import Path
 
 import torch
@@ -64,4 +65,16 @@ class Crashing(Branching):
         if len(x) > 2 and not mark.exists():
             mark.touch()
             os._exit(1)
+        return super().forward(x)
+
+
+class Gated(Branching):
+    """While the folder $GATE exists, each real batch leaves a note there and waits."""
+
+    def forward(self, x):
+        gate = Path(os.environ["GATE"])
+        if len(x) > 2 and gate.exists():
+            (gate / str(os.getpid())).touch()
+            while gate.exists():
+                time.sleep(0.05)
         return super().forward(x)

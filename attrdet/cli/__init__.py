@@ -1,5 +1,6 @@
 """The command line. Results go to stdout and progress to stderr; --help loads no torch."""
 
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,7 @@ from attrdet.store.folder import Folder
 from attrdet.store.samples import copy_samples
 
 Step = Callable[[Options, Session], None]
+RERUN = "finished work is kept, and the same command goes on from there"
 
 app = typer.Typer(
     help="Tells you whether an image was made to fool your classifier.",
@@ -27,8 +29,26 @@ app = typer.Typer(
 
 
 def _on_ray(step: Step, options: Options) -> None:
-    with Session(options.address, options.cpus) as session:
-        step(options, session)
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        with Session(options.address, options.cpus) as session:
+            session.writes.append(options.out)
+            session.imports += [name.strip() for name in (options.rivals or "").split(",")]
+            steps.share_victim(session, options.victim)
+            step(options, session)
+    except KeyboardInterrupt:
+        say(f"attrdet: Interrupted; {RERUN}.")
+        raise typer.Exit(128 + signal.SIGINT) from None
+    except SystemExit as ending:
+        if ending.code != signal.SIGTERM:
+            raise
+        say(f"attrdet: Ended by SIGTERM; {RERUN}.")
+        raise typer.Exit(128 + signal.SIGTERM) from None
+
+
+def _terminate(number: int, frame: object) -> None:
+    """As does Ray's handler, which takes this one's place."""
+    sys.exit(number)
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """What the commands on a run do and print. Each step imports only what it needs."""
 
 import json
+from pathlib import Path
 
 from attrdet.cli.evaluating import evaluate
 from attrdet.cli.options import Options
@@ -20,6 +21,8 @@ def generate(options: Options, session: Session) -> None:
     images, run, recipe = Folder.at(options.images), _run(options), options.new_recipe()
     if not images.is_folder():
         raise InputError(f"{images} is not a folder; give the folder that holds your photos.")
+    session.reads.append(options.images)
+    share_victim(session, recipe.victim)
     with run.locked():
         work = plan_work(images, run, recipe, options.labels, options.limit, options.shard_size)
         generate(session, work, options.workers)
@@ -38,6 +41,7 @@ def train(options: Options, session: Session) -> None:
     recipe = options.for_training(run.manifest.recipe)
     with run.locked():
         syllabus = plan_training(run, recipe, options.victim)
+        share_victim(session, syllabus.victim)
         train(session, syllabus, options.workers)
     for planned in syllabus.detectors:
         folder = run.detector(planned.name)
@@ -63,6 +67,12 @@ def status(options: Options, as_json: bool) -> None:
     print(describe_generation(found))
     print(f"Detectors: {', '.join(found['detectors']) or 'none yet'}")
     print(f"Evaluated: {'yes' if found['evaluated'] else 'not yet'}")
+
+
+def share_victim(session: Session, victim: str | None) -> None:
+    """Its code is sent to the workers, whereas a model folder must be on shared storage."""
+    if victim:
+        (session.reads if Path(victim).is_dir() else session.imports).append(victim)
 
 
 def _run(options: Options) -> Run:

@@ -62,6 +62,7 @@ def embedded_ray(**options: Any) -> Iterator[None]:
                 "Ray was imported before attrdet could confine it to loopback; "
                 "set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before importing it."
             )
+        ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # Of an earlier Ray.
         real_home = {"HOME": str(Path.home())}  # Where the workers find downloaded models.
         try:
             with environment({"HOME": str(home)}):

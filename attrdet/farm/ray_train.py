@@ -6,6 +6,7 @@ import sys
 import tempfile
 import uuid
 from contextlib import nullcontext
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,20 @@ import ray
 import ray.train
 import torch
 import torch.distributed as dist
+from ray.exceptions import GetTimeoutError, RayError
 from ray.train.torch import TorchConfig, get_device
 from ray.train.torch.config import _TorchBackend
+from ray.train.v2._internal.exceptions import CheckpointManagerInitializationError
 from ray.train.v2.api.config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.torch.torch_trainer import TorchTrainer
 
-from attrdet.console import say
-from attrdet.errors import AttrdetError, InputError
+from attrdet.errors import AttrdetError
+from attrdet.farm import metrics
 from attrdet.farm.embedded import environment
-from attrdet.farm.pool import ATTEMPTS, NOT_PLACED, PLACEMENT_SECONDS, explain
+from attrdet.farm.failures import explain, unwrap
+from attrdet.farm.nodes import NOT_PLACED, PLACEMENT_SECONDS
 from attrdet.farm.slots import Slots
+from attrdet.farm.watchdog import end_with_parent
 from attrdet.recipe import fingerprint
 from attrdet.stages.ranks import Ranks
 from attrdet.stages.syllabus import Syllabus
@@ -35,22 +40,26 @@ CONTROLLER = {
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def fit(syllabus: Syllabus, slots: Slots) -> None:
-    """Trains, and after a failure that is not the user's mistake resumes from the checkpoint."""
+def fit(syllabus: Syllabus, slots: Slots) -> AttrdetError | None:
+    """Trains on from the checkpoint. Returns the failure that ended it early, if one did."""
     logging.getLogger("ray.train").setLevel(logging.ERROR)
-    with environment(CONTROLLER):
-        for attempt in range(1, ATTEMPTS + 1):
-            try:
-                _trainer(syllabus, slots).fit()
-                return
-            except ray.exceptions.GetTimeoutError as error:
-                raise AttrdetError(NOT_PLACED) from error
-            except ray.train.TrainingFailedError as error:
-                failures = getattr(error, "worker_failures", {})
-                problem = explain(next(iter(failures.values()), error), "Training")
-                if isinstance(problem, InputError) or attempt == ATTEMPTS:
-                    raise problem from error
-                say(f"{problem} Resuming on new workers.")
+    try:
+        with environment(CONTROLLER):
+            _trainer(syllabus, slots).fit()
+    except GetTimeoutError as error:
+        raise AttrdetError(NOT_PLACED) from error
+    except (ray.train.TrainingFailedError, RayError) as error:
+        metrics.failed("train")
+        if CheckpointManagerInitializationError.__name__ in str(error):
+            syllabus.run.folder.delete("checkpoints")  # Ray Train rewrites their index in place.
+            return AttrdetError("The checkpoint was damaged, and has been removed.")
+        causes = [unwrap(each) for each in getattr(error, "worker_failures", {}).values()]
+        # When one rank fails, the others fail to reach it. Name the first cause.
+        causes.sort(
+            key=lambda cause: (isinstance(cause, AttrdetError), isinstance(cause, RayError))
+        )
+        return explain(causes[-1] if causes else error, "Training")
+    return None
 
 
 class _Interruptible(TorchTrainer):
@@ -74,7 +83,8 @@ def _trainer(syllabus: Syllabus, slots: Slots) -> TorchTrainer:
             storage_path=folder.path("checkpoints"),
             storage_filesystem=folder.filesystem,
             checkpoint_config=CheckpointConfig(num_to_keep=1),
-            failure_config=FailureConfig(controller_failure_limit=0),
+            # Ray Train would retry at the same size, which a cluster that lost a node cannot hold.
+            failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
             worker_runtime_env={"env_vars": slots.environment()},
         ),
     )
@@ -92,6 +102,7 @@ def _rank(config: dict[str, Syllabus]) -> None:
     def report(epoch: dict[str, float], folder: Path | None) -> None:
         ray.train.report(epoch, ray.train.Checkpoint.from_directory(folder) if folder else None)
 
+    end_with_parent()
     context, checkpoint = ray.train.get_context(), ray.train.get_checkpoint()
     device = get_device() if dist.get_backend() == "nccl" else torch.device("cpu")
     ranks = Ranks(device, context.get_world_rank(), context.get_world_size())
@@ -106,11 +117,12 @@ class _Config(TorchConfig):
 
 
 class _Backend(_TorchBackend):
-    """Ranks on one node meet through a file: torch's TCP store listens on every interface."""
+    """Ranks on one machine meet through a file: torch's TCP store listens on every interface."""
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         nodes = worker_group.execute(lambda: ray.get_runtime_context().get_node_id())
-        if len(set(nodes)) > 1:
+        if len(set(nodes)) > 1 and not ip_address(ray.util.get_node_ip_address()).is_loopback:
+            worker_group.execute(_choose_interface)
             super().on_start(worker_group, backend_config)
             return
         self._file = f"attrdet-{uuid.uuid4().hex}"
@@ -123,6 +135,15 @@ class _Backend(_TorchBackend):
         if file := getattr(self, "_file", None):
             worker_group.execute_async(lambda: _meeting_place(file).unlink(missing_ok=True))
         super().on_shutdown(worker_group, backend_config)
+
+
+def _choose_interface() -> None:
+    """The one that Ray uses. gloo would take that of the host's name, which is often loopback."""
+    import psutil  # Ray brings it.
+
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == ray.util.get_node_ip_address() for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
 
 def _meeting_place(file: str) -> Path:

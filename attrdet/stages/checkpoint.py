@@ -8,6 +8,7 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor
 
+from attrdet.console import say
 from attrdet.stages.trainer import Trainer
 
 Epoch = dict[str, float]
@@ -42,19 +43,24 @@ class Checkpoint:
             "moments": moments,
         }
         for name, tensors in parts.items():
-            safetensors.torch.save_file(_snapshot(tensors), folder / f"{name}.safetensors")
+            # Not save_file, whose error on a full disk is no OSError.
+            (folder / f"{name}.safetensors").write_bytes(safetensors.torch.save(_snapshot(tensors)))
         progress = {"fingerprint": self.fingerprint, "history": self.history}
         (folder / "progress.json").write_text(json.dumps(progress))
 
     def restore(self, folder: Path, trainer: Trainer) -> None:
-        """Does nothing if the folder holds another detector's training."""
-        progress = json.loads((folder / "progress.json").read_text())
-        if progress["fingerprint"] != self.fingerprint:
+        """Does nothing if the folder holds another detector's training, or was cut short."""
+        try:
+            progress = json.loads((folder / "progress.json").read_text())
+            if progress["fingerprint"] != self.fingerprint:
+                return
+            model, self.best_weights, moments = (
+                _snapshot(safetensors.torch.load_file(folder / f"{name}.safetensors"))
+                for name in ("model", "best", "moments")
+            )
+        except (FileNotFoundError, json.JSONDecodeError, safetensors.SafetensorError):
+            say("The checkpoint is damaged, so this detector's training starts over.")
             return
-        model, self.best_weights, moments = (
-            _snapshot(safetensors.torch.load_file(folder / f"{name}.safetensors"))
-            for name in ("model", "best", "moments")
-        )
         self.history = progress["history"]
         trainer.design.load_state_dict(model)
         state: dict[int, dict[str, Tensor]] = defaultdict(dict)

@@ -34,9 +34,11 @@ def scratch(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def address(scratch):
-    variables = {"PYTHONPATH": str(ROOT), "CRASH_MARK": str(scratch / "crashed")}
-    with environment(variables), embedded_ray(num_cpus=4, num_gpus=4, include_dashboard=False):
+def address():
+    with (
+        environment({"PYTHONPATH": str(ROOT)}),
+        embedded_ray(num_cpus=4, num_gpus=4, include_dashboard=False),
+    ):
         yield ray.get_runtime_context().gcs_address
 
 
@@ -74,14 +76,6 @@ def test_resnet101_trains_on_four_ranks(generated, address, scratch):
     out, _ = attrdet("evaluate", run, "--workers", 1, "--address", address)
     assert "Table I:" in out
     assert "\ngbp " in out
-
-
-def test_a_dead_actor_is_replaced(address, photos, scratch):
-    options = ("--recipe", scratch / "quick.toml", "--address", address, "--workers", 1)
-    victim = ("--victim", "tests.victims:Crashing", "--limit", 8)
-    out, err = attrdet("generate", photos, "--out", scratch / "healed", *options, *victim)
-    assert "Trying again" in err
-    assert "Kept 8 of 8" in out
 
 
 def test_a_mistake_on_a_worker_ends_in_one_sentence(address, photos, tmp_path):
