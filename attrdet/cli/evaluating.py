@@ -10,5 +10,6 @@ def evaluate(options: Options, session: Session) -> None:
     from attrdet.farm.evaluate import evaluate
     from attrdet.report.tables import tables
 
-    results = evaluate(session, Run(Folder.at(options.out)), options.workers, options.victim)
-    print(f"\n{tables(results)}", flush=True)
+    run = Run(Folder.at(options.out))
+    metrics = evaluate(session, run, options.workers, options.victim, options.rivals)
+    print(f"\n{tables(metrics)}", flush=True)

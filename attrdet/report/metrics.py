@@ -1,6 +1,7 @@
 """Accuracy, F1 and AUROC, with 95% intervals that stay honest at a perfect score."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,8 +11,10 @@ from sklearn.metrics import roc_auc_score
 
 from attrdet.detectors.config import DetectorConfig
 from attrdet.recipe import BENIGN
+from attrdet.report.rivals import Outcome
 
 Result = dict[str, Any]
+Metrics = dict[str, Any]  # As report/metrics.json holds them.
 Z = 1.959964
 
 
@@ -19,18 +22,70 @@ def aggregate(
     scored: Iterable[Mapping[str, Any]], detectors: Sequence[DetectorConfig], attacks: Sequence[str]
 ) -> list[Result]:
     """One result per detector and attack, over the attacked images and their benign twins."""
-    scores: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    rows = defaultdict(list)
     for row in scored:
-        scores[row["detector"], row["attack"]][row["source"]] = row["score"]
-    results = []
-    for config in detectors:
-        for attack in attacks:
-            if attacked := scores[config.name, attack]:
-                benign = [scores[config.name, BENIGN][source] for source in attacked]
-                names = {"detector": config.name, "attack": attack}
-                figures = measure(benign, list(attacked.values()), config.threshold)
-                results.append(names | {"attribution": config.attribution} | figures)
-    return results
+        rows[row["detector"]].append((row["source"], row["attack"], row["score"]))
+    return [
+        result
+        for config in detectors
+        for attack in attacks
+        if (
+            result := _result(
+                config.name, config.attribution, attack, rows[config.name], config.threshold
+            )
+        )
+    ]
+
+
+def rival_results(outcome: Outcome) -> list[Result]:
+    return [
+        result
+        for attack, fit in outcome.fits.items()
+        if (result := _result(outcome.name, None, attack, fit.scores, fit.threshold))
+    ]
+
+
+def rival_scores(outcome: Outcome, attacks: Sequence[str]) -> list[dict[str, Any]]:
+    return [
+        {"detector": outcome.name, "source": s, "attack": a, "score": score, "fitted_for": attack}
+        for attack in attacks
+        if attack in outcome.fits
+        for s, a, score in outcome.fits[attack].scores
+    ]
+
+
+def rival_summary(outcome: Outcome, attacks: Sequence[str]) -> dict[str, Any]:
+    """All that is not detection accuracy. A rival that applies to no attack has no cost."""
+    fits = {attack: outcome.fits[attack] for attack in attacks if attack in outcome.fits}
+    seconds = [fit.seconds_per_image for fit in fits.values()]
+    return {
+        "departures": outcome.departures,
+        "seconds_per_image": statistics.median(seconds) if seconds else None,
+        "not_applicable": {a: outcome.not_applicable[a] for a in attacks if a not in fits},
+        "certified_accuracy": {
+            a: fit.certified_accuracy
+            for a, fit in fits.items()
+            if fit.certified_accuracy is not None
+        },
+        "tuned": {
+            a: fit.model_dump(include={"setting", "validation_accuracy"}) for a, fit in fits.items()
+        },
+    }
+
+
+def _result(
+    detector: str,
+    attribution: str | None,
+    attack: str,
+    scores: Sequence[tuple[str, str, float]],
+    threshold: float,
+) -> Result | None:
+    benign, attacked = ({s: x for s, a, x in scores if a == kind} for kind in (BENIGN, attack))
+    if not attacked:
+        return None
+    figures = measure([benign[source] for source in attacked], list(attacked.values()), threshold)
+    names = {"detector": detector, "attack": attack, "attribution": attribution}
+    return names | {"threshold": threshold} | figures
 
 
 def measure(benign: Sequence[float], attacked: Sequence[float], threshold: float) -> Result:
