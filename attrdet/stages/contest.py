@@ -17,9 +17,9 @@ OUTCOME = "outcome.json"
 class Contest:
     def __init__(self, run: Run, receipts: Mapping[int, Receipt], named: Sequence[Choice]) -> None:
         self.run, self.attacks = run, run.manifest.recipe.attacks
-        self.sizes = {index: receipt.size for index, receipt in receipts.items() if receipt.size}
+        self.digests = {index: each.sha256 for index, each in receipts.items() if each.sha256}
         self.settings = fingerprint(run.manifest.data_settings, run.manifest.victim_digest)
-        self.data = fingerprint(self.settings, list(self.sizes.items()))
+        self.data = fingerprint(self.settings, list(self.digests.items()))
         versions = {choice.name: choice.version for choice in named}
         self._done: dict[str, Outcome] = {}
         for stored in self._stored():
@@ -39,7 +39,7 @@ class Contest:
     def extractions(self) -> list[Extract]:
         present = {f"rivals/{name}" for name, _ in (self.run.folder / "rivals").walk()}
         tasks = []
-        for shard in self.sizes:
+        for shard in self.digests:
             files = ((choice, self._file(choice, shard)) for choice in self.pending)
             if missing := tuple((choice, file) for choice, file in files if file not in present):
                 tasks.append(Extract(shard, missing))
@@ -48,7 +48,7 @@ class Contest:
     def fits(self) -> list[FitRival]:
         """For when the extractions are done."""
         return [
-            FitRival(choice, attack, tuple((s, self._file(choice, s)) for s in self.sizes))
+            FitRival(choice, attack, tuple((s, self._file(choice, s)) for s in self.digests))
             for choice in self.pending
             for attack in self.attacks
         ]
@@ -86,7 +86,7 @@ class Contest:
         return fingerprint(choice.version, self.settings)
 
     def _file(self, choice: Choice, shard: int) -> str:
-        name = f"shard-{shard:05d}-{self.sizes[shard]}.safetensors"
+        name = f"shard-{shard:05d}-{self.digests[shard][:12]}.safetensors"
         return f"{_home(choice)}/features/{self._version(choice)}/{name}"
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from attrdet.errors import InputError
 from attrdet.recipe import fingerprint, names_code
-from attrdet.store.folder import Folder
+from attrdet.store.folder import Folder, is_uri
 
 RIVALS = {
     "ml-loo": "ml_loo:LeaveOneOut",
@@ -43,7 +43,7 @@ def choose(names: str | None) -> list[Choice]:
         name, _, weights = entry.partition("=")
         if name == "patchguard++" and weights:
             digest = hashlib.sha256(read_weights(weights)).hexdigest()
-            path = weights if "://" in weights else str(Folder.at(weights))  # For the workers.
+            path = weights if is_uri(weights) else str(Folder.at(weights))  # For the workers.
             chosen[name] = Choice(name, fingerprint(code, digest), path)
         elif entry == "all" or entry in RIVALS:
             for each in RIVALS if entry == "all" else [entry]:
@@ -58,7 +58,8 @@ def choose(names: str | None) -> list[Choice]:
 
 
 def read_weights(location: str) -> bytes:
-    file = Folder.at(location)
+    folder, name = Folder.holding(location)
+    file = folder / name
     if not file.exists() or file.is_folder():
         raise InputError(f"There is no file {file}; name BagNet-33's safetensors file.")
-    return file.read("")
+    return folder.read(name)
