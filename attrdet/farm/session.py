@@ -86,10 +86,14 @@ class Session(ExitStack):
                 f"Your code cannot be sent to the workers ({getattr(error, 'error_message', '')}); "
                 "list its large files in a .rayignore inside the package."
             ) from error
+        except ray.exceptions.AuthenticationError as error:
+            raise InputError(
+                f"The Ray cluster at {self.address} wants another token; set RAY_AUTH_TOKEN to it."
+            ) from error
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
             raise AttrdetError(
                 f"Cannot join the Ray cluster at {self.address} ({gist(error)}); "
-                f"check the address and RAY_AUTH_TOKEN, and {SUBMIT}."
+                f"check the address, and {SUBMIT}."
             ) from error
         if context.dashboard_url:
             say(f"Ray dashboard: http://{context.dashboard_url}")
