@@ -57,17 +57,6 @@ class Branching(nn.Module):
         return self.body(x if x.sum() >= 0 else -x)
 
 
-class Crashing(Branching):
-    """Kills its process at the first real batch, unless the file $CRASH_MARK exists."""
-
-    def forward(self, x):
-        mark = Path(os.environ["CRASH_MARK"])
-        if len(x) > 2 and not mark.exists():
-            mark.touch()
-            os._exit(1)
-        return super().forward(x)
-
-
 class Gated(Branching):
     """While the folder $GATE exists, each real batch leaves a note there and waits."""
 

@@ -18,7 +18,6 @@ from attrdet.store.folder import Folder
 from attrdet.store.samples import copy_samples
 
 Step = Callable[[Options, Session], None]
-RERUN = "finished work is kept, and the same command goes on from there"
 
 app = typer.Typer(
     help="Tells you whether an image was made to fool your classifier.",
@@ -29,7 +28,14 @@ app = typer.Typer(
 
 
 def _on_ray(step: Step, options: Options) -> None:
-    signal.signal(signal.SIGTERM, _terminate)
+    ending, cause = signal.SIGINT, "Interrupted"
+
+    def terminate(*_: object) -> None:
+        nonlocal ending, cause
+        ending, cause = signal.SIGTERM, "Ended by SIGTERM"
+        raise KeyboardInterrupt  # The one exception that Ray's waits pass on.
+
+    signal.signal(signal.SIGTERM, terminate)
     try:
         with Session(options.address, options.cpus) as session:
             session.writes.append(options.out)
@@ -37,18 +43,8 @@ def _on_ray(step: Step, options: Options) -> None:
             steps.share_victim(session, options.victim)
             step(options, session)
     except KeyboardInterrupt:
-        say(f"attrdet: Interrupted; {RERUN}.")
-        raise typer.Exit(128 + signal.SIGINT) from None
-    except SystemExit as ending:
-        if ending.code != signal.SIGTERM:
-            raise
-        say(f"attrdet: Ended by SIGTERM; {RERUN}.")
-        raise typer.Exit(128 + signal.SIGTERM) from None
-
-
-def _terminate(number: int, frame: object) -> None:
-    """As does Ray's handler, which takes this one's place."""
-    sys.exit(number)
+        say(f"attrdet: {cause}; finished work is kept, and the same command goes on from there.")
+        raise typer.Exit(128 + ending) from None
 
 
 @app.command()

@@ -7,6 +7,7 @@ from typing import Any
 
 import ray
 
+from attrdet.console import say
 from attrdet.farm import metrics
 from attrdet.farm.sharing import Witness
 from attrdet.farm.watchdog import Beat, Watchdog, end_with_parent
@@ -37,9 +38,9 @@ class Worker:
             yield from getattr(self, method)(*arguments) or ()
 
         started = time.monotonic()
-        print(f"{what} began.", flush=True)
+        say(f"{what} began.")
         yield from self._watchdog.follow(what, values(), patience)
-        print(f"{what} took {time.monotonic() - started:.1f} s.", flush=True)
+        say(f"{what} took {time.monotonic() - started:.1f} s.")
 
     def start(self, witnesses: Sequence[Witness]) -> None:
         for witness in witnesses:  # Its node may have joined after the others were checked.
@@ -65,10 +66,3 @@ class Generator(Worker):
         started = time.monotonic()
         yield from self.stage.work(task)
         self._metrics.record(self.stage.run.receipt(task.index), time.monotonic() - started)
-
-
-class Scorer(Worker):
-    def build(self, *arguments: Any) -> Any:
-        from attrdet.stages.score import ShardScorer
-
-        return ShardScorer(*arguments)

@@ -2,6 +2,8 @@
 
 import os
 import secrets
+import shlex
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +12,7 @@ from typing import Any
 
 from attrdet.console import say
 from attrdet.errors import AttrdetError
+from attrdet.store.folder import public
 
 SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Loopback only, on Linux too. Read at import.
@@ -35,6 +38,18 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+def tame() -> None:
+    """Takes three habits from a Ray driver. Like the rest here, it leans on Ray's internals."""
+    from ray._private import utils, worker
+
+    # A paragraph about each dead worker or node, on stdout among the results.
+    worker.print_to_stdstream = lambda data, ignore_prefix: None
+    # The command line, for its logs and dashboard: a URI there may hold credentials.
+    utils.get_entrypoint_name = lambda: shlex.join(map(public, sys.orig_argv))
+    # Ending without a word on SIGTERM.
+    utils.set_sigterm_handler = lambda sigterm_handler: None
+
+
 @contextmanager
 def private_home() -> Iterator[Path]:
     """The HOME to start a Ray head with, holding its token; SETTINGS hold meanwhile.
@@ -56,13 +71,15 @@ def embedded_ray(**options: Any) -> Iterator[None]:
     with private_home() as home:
         import ray
         from ray._private import ray_constants
+        from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
 
         if ray_constants.ENABLE_RAY_CLUSTER:
             raise AttrdetError(
                 "Ray was imported before attrdet could confine it to loopback; "
                 "set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before importing it."
             )
-        ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # Of an earlier Ray.
+        AuthenticationTokenLoader.instance().reset_cache()  # It may hold an earlier Ray's token.
+        tame()
         real_home = {"HOME": str(Path.home())}  # Where the workers find downloaded models.
         try:
             with environment({"HOME": str(home)}):

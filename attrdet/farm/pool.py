@@ -160,7 +160,8 @@ class Pool(AbstractContextManager["Pool"]):
                 self._fail(call, watchdog.hung(str(call.job), how))
 
     def _grow(self) -> None:
-        if not self._queue or len(self.actors) >= self._slots.most:
+        waiting = any(job.method == "work" for job in self._queue)
+        if not waiting or len(self.actors) >= self._slots.most:
             return
         count = min(self._slots.most, self._slots.room(nodes.alive()))
         if count > len(self.actors):

@@ -67,6 +67,11 @@ class _Interruptible(TorchTrainer):
         """Ray Train's would hide Ctrl-C from us. The ranks end with the driver anyway."""
 
 
+def name_of(syllabus: Syllabus) -> str:
+    """The same name resumes. Detectors train in order, so the last stays until the end."""
+    return "train-" + fingerprint(syllabus.detectors[-1].fingerprint)
+
+
 def _trainer(syllabus: Syllabus, slots: Slots) -> TorchTrainer:
     folder = syllabus.run.folder
     gpus = slots.gpu and ray.get(_has_cuda.remote(), timeout=PLACEMENT_SECONDS)
@@ -78,8 +83,7 @@ def _trainer(syllabus: Syllabus, slots: Slots) -> TorchTrainer:
             num_workers=slots.count, use_gpu=gpus, resources_per_worker={"CPU": slots.cpus}
         ),
         run_config=RunConfig(
-            # The same name resumes. Detectors train in order, so the last stays until the end.
-            name="train-" + fingerprint(syllabus.detectors[-1].fingerprint),
+            name=name_of(syllabus),
             storage_path=folder.path("checkpoints"),
             storage_filesystem=folder.filesystem,
             checkpoint_config=CheckpointConfig(num_to_keep=1),

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from attrdet.console import say
 from attrdet.errors import AttrdetError, InputError, gist
 from attrdet.farm import watchdog
-from attrdet.farm.embedded import embedded_ray, environment
+from attrdet.farm.embedded import embedded_ray, environment, tame
 from attrdet.farm.sharing import Witness, modules_to_ship, read_witness, written_witness
 from attrdet.farm.slots import Slots, fit
 from attrdet.store.folder import Folder
@@ -63,10 +63,6 @@ class Session(ExitStack):
                 *(read_witness(Folder.at(each)) for each in dict.fromkeys(self.reads)),
                 *(self.enter_context(written_witness(Folder.at(each))) for each in self.writes),
             )
-        import ray
-
-        # Ray would print a paragraph about each dead worker or node on stdout, among the results.
-        ray._private.worker.print_to_stdstream = lambda data, ignore_prefix: None
         self._connected = True
 
     def _join(self) -> None:
@@ -77,6 +73,7 @@ class Session(ExitStack):
 
         if not find_node_ids():
             raise InputError(f"This machine is no node of the cluster at {self.address}; {SUBMIT}.")
+        tame()
         self.callback(ray.shutdown)
         code = {"py_modules": modules_to_ship(self.imports), "excludes": ["__pycache__"]}
         try:

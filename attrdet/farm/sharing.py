@@ -70,7 +70,7 @@ def _source(top: str) -> str | None:
     if (spec := importlib.util.find_spec(top)) is None:
         return None
     path = Path(next(iter(spec.submodule_search_locations or ()), spec.origin or ""))
-    installed = (*site.getsitepackages(), site.getusersitepackages(), Path(os.__file__).parent)
+    installed = (*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__))
     if any(path.is_relative_to(folder) for folder in installed):
         return None
     return str(path) if path.is_absolute() and (path.is_dir() or path.suffix == ".py") else None

@@ -2,19 +2,26 @@
 
 import json
 import os
+import shutil
 import signal
 import time
 
+import psutil
 import pytest
 import ray
 
 from attrdet.farm.actors import Generator
 from attrdet.farm.embedded import embedded_ray, environment
 from attrdet.farm.pool import Pool
+from attrdet.farm.ray_train import fit, name_of
 from attrdet.farm.slots import Slots
+from attrdet.stages.checkpoint import Checkpoint
+from attrdet.stages.syllabus import plan_training
 from attrdet.store.folder import Folder
+from tests.farm.puppets import until
 from tests.helpers import ROOT, TINY, attrdet, generate_here, quick_recipe, rows_of, start
 
+GATED = "tests.victims:Gated"
 QUICK = """
 base = "paper"
 attacks = ["pgd-linf"]
@@ -34,11 +41,9 @@ def scratch(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def address():
-    with (
-        environment({"PYTHONPATH": str(ROOT)}),
-        embedded_ray(num_cpus=4, num_gpus=4, include_dashboard=False),
-    ):
+def address(scratch):
+    variables = {"PYTHONPATH": str(ROOT), "GATE": str(scratch / "gate")}
+    with environment(variables), embedded_ray(num_cpus=4, num_gpus=4, include_dashboard=False):
         yield ray.get_runtime_context().gcs_address
 
 
@@ -76,6 +81,40 @@ def test_resnet101_trains_on_four_ranks(generated, address, scratch):
     out, _ = attrdet("evaluate", run, "--workers", 1, "--address", address)
     assert "Table I:" in out
     assert "\ngbp " in out
+
+
+@pytest.mark.parametrize(
+    ("number", "cause"), [(signal.SIGINT, "Interrupted"), (signal.SIGTERM, "Ended by SIGTERM")]
+)
+def test_interrupted_generation_stops_its_workers(
+    address, photos, scratch, tmp_path, number, cause
+):
+    (gate := scratch / "gate").mkdir()
+    options = ("--recipe", scratch / "quick.toml", "--address", address, "--workers", 1)
+    process = start("generate", photos, "--out", tmp_path, "--victim", GATED, *options)
+    try:
+        until(lambda: process.poll() is not None or any(gate.iterdir()))
+        process.send_signal(number)
+        _, err = process.communicate(timeout=120)
+        assert process.returncode == 128 + number, err
+        assert err.splitlines()[-1].startswith(f"attrdet: {cause}")
+        until(lambda: not psutil.pid_exists(int(next(gate.iterdir()).name)), seconds=60)
+    finally:
+        shutil.rmtree(gate)
+    _, err = attrdet("train", tmp_path, "--victim", GATED, code=1)
+    assert "shards are finished" in err
+
+
+def test_a_damaged_checkpoint_is_dropped(address, photos, tmp_path):
+    recipe = quick_recipe()
+    syllabus = plan_training(generate_here(photos, tmp_path, recipe, limit=20).run, recipe, TINY)
+    (folder := tmp_path / "checkpoints" / name_of(syllabus)).mkdir(parents=True)
+    (folder / "progress.json").touch()
+    (state := Checkpoint("any")).restore(folder, trainer=None)
+    assert state.history == []
+    (folder / "checkpoint_manager_snapshot.json").touch()  # As by a kill while Ray wrote it.
+    assert "damaged" in str(fit(syllabus, Slots(1, 1, False)))
+    assert not folder.exists()
 
 
 def test_a_mistake_on_a_worker_ends_in_one_sentence(address, photos, tmp_path):

@@ -217,7 +217,8 @@ def test_a_killed_driver_takes_its_workers_along(head, tmp_path, embedded):
     address = "local" if embedded else head.gcs_address
     code = f"from tests.farm.puppets import drive; drive({address!r}, {str(tmp_path)!r})"
     environ = os.environ | {"PYTHONPATH": str(ROOT)}
-    driver = subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, env=environ)
+    command = [sys.executable, "-c", code, "s3://key:hush@bucket/run"]
+    driver = subprocess.Popen(command, cwd=tmp_path, env=environ)
     try:
         note = until(lambda: driver.poll() is None and next(tmp_path.iterdir(), None))
         origin = until(note.read_text)
@@ -226,14 +227,18 @@ def test_a_killed_driver_takes_its_workers_along(head, tmp_path, embedded):
         driver.kill()
         driver.wait()
     assert ("py_modules" in origin) != embedded
+    if not embedded:
+        shown = [job.entrypoint for job in state.list_jobs(f"http://{head.webui_url}")]
+        assert any(entrypoint.endswith(" s3://bucket/run") for entrypoint in shown)
 
     def running(process):
         with suppress(psutil.NoSuchProcess):
             return process.status() != psutil.STATUS_ZOMBIE
 
     until(lambda: not running(left[0]), seconds=20)
-    for process in filter(running, left):  # Ray's idle ones, in a container without an init.
-        process.kill()
+    for process in left:  # Ray's idle ones linger in a container without an init.
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def test_only_the_users_own_code_is_shipped(tmp_path, monkeypatch):
