@@ -55,6 +55,7 @@ class Pgd(Settings):
     step: Positive | None = None  # By default min(eps, 2.5 · eps / steps).
     steps: Many[Count]
     targeted: Many[bool]
+    grain: Many[Count] = (1,)  # The size in pixels of the finest change that a step aims at.
     rescue_steps: Annotated[int, Field(ge=0)] = 0  # For a success that rounding to 8 bits undoes.
 
 
@@ -68,6 +69,7 @@ class Lavan(Settings):
 class Torchattack(Settings):
     name: str
     arguments: dict[str, Any] = {}
+    together: Count = 1  # Images in one call. Above 1, their random choices depend on each other.
 
 
 AttackSettings = Pgd | Lavan | Torchattack
@@ -86,6 +88,13 @@ ATTACKS: dict[str, Pgd | Lavan] = {
     ),
     "mix-l2": Pgd(
         norm="l2", eps=(0.25, 0.5, 1.0, 2.0, 4.0), steps=(3, 10, 20), targeted=(False, True)
+    ),
+    "mix-coarse": Pgd(
+        norm="linf",
+        eps=tuple(levels / 255 for levels in (4, 8, 16)),
+        steps=(6,),
+        grain=(2, 4, 8),
+        targeted=(False,),
     ),
     "mix-patch": Lavan(
         area=(0.01, 0.02, 0.04), step=(0.05, 0.1, 0.2), steps=40, targeted=(False, False, True)
@@ -112,7 +121,7 @@ class Training(Settings):
     detectors: Literal["default", "paper"] = "default"
     architecture: str = "resnet101"  # Of the paper's detectors: any timm architecture.
     ranks: Count | None = None
-    epochs: Count = 12
+    epochs: Count = 10
     batch_size: Annotated[int, Field(ge=2)] = 32
     micro_batch: Annotated[int, Field(ge=3)] | None = None
     optimizer: Literal["adamw", "sgd"] = "adamw"
@@ -131,7 +140,7 @@ class Recipe(Settings):
     precision: Precision = "auto"
     seed: int = 0
     selection: Selection = Selection()
-    attacks: Many[str] = ("mix-linf", "mix-l2", "mix-patch")
+    attacks: Many[str] = ("mix-linf", "mix-l2", "mix-coarse", "mix-patch")
     attack_settings: dict[str, dict[str, Any]] = {}
     attributions: Many[str] = ("detail",)
     attribution_settings: Attribution = Attribution()
@@ -157,7 +166,8 @@ class Recipe(Settings):
         if name != BENIGN and base in ATTACKS:
             return ATTACKS[base].parse(ATTACKS[base].model_dump() | changes)
         if name != BENIGN and re.fullmatch(r"torchattacks:\w+", base):
-            return Torchattack(name=base.partition(":")[2], arguments=changes)
+            own = {"name": base.partition(":")[2], "together": changes.pop("together", 1)}
+            return Torchattack.parse(own | {"arguments": changes})
         raise InputError(f"Unknown attack {base!r}; use {', '.join(ATTACKS)} or torchattacks:NAME.")
 
     def data_settings(self) -> dict[str, Any]:

@@ -18,10 +18,9 @@ from PIL import Image
 
 from attrdet import Detector, Verdict
 from attrdet.detectors.config import BUNDLED
-from attrdet.detectors.harmless import CHANGES
 from attrdet.recipe import BENIGN
 from attrdet.report.metrics import measure
-from attrdet.seeds import derive
+from attrdet.stages.stresser import false_alarms
 from attrdet.store.images import decode_png, to_image
 from attrdet.store.shards import Row
 from scripts.benchmark.measure import best_seconds, fastest_batch, print_table
@@ -40,18 +39,12 @@ def assess(runs: list[Path], detector: Path = BUNDLED, split: str = "test") -> N
             for name, rows in by_attack.items()
         ),
     )
-    kinds = {"clean": list(clean.values())}
-    for change in CHANGES:
-        name = change.__name__
-        kinds[name] = judge(
-            change(_image(row), np.random.default_rng(derive(source, name)))
-            for source, row in benign.items()
-        )
+    photos = ((source, decode_png(row["image"]["bytes"])) for source, row in benign.items())
     print_table(
         ["Benign images", "Flagged", "Of"],
-        *([name, sum(v.attacked for v in found), len(found)] for name, found in kinds.items()),
+        *([each.kind, each.flagged, each.images] for each in false_alarms(judge, photos)),
     )
-    sample = [_image(row) for rows in (benign, *by_attack.values()) for row in rows.values()][::4]
+    sample = [_image(row) for rows in (benign, *by_attack.values()) for row in rows.values()][::8]
     pairs = zip(judge(sample), Detector(detector, precision="fp32")(sample), strict=True)
     same = sum(ours.attacked == exact.attacked for ours, exact in pairs)
     print(f"\nfp32 gives the same verdict on {same} of {len(sample)} images.")

@@ -1,5 +1,6 @@
 """torchattacks' attacks, by name."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,20 +16,25 @@ from attrdet.victim import Victim, to_unit
 
 # These stop at the decision boundary, and rounding undoes that: go just far enough to survive it.
 MINIMAL = ("CW", "DeepFool", "EADEN", "EADL1", "FAB")
+# These spend their whole budget. Others may stop right at the boundary, which 16 bits would move.
+FIXED_BUDGET = re.compile(r"\w*FGSM\w*|\w*PGD\w*|BIM")
 OVERSHOOTS = [1.2**power for power in range(24)]
 
 
 def torchattack(
     victim: Victim, settings: Torchattack, pixels: Tensor, classes: Tensor, seeds: Sequence[int]
 ) -> Attacked:
-    """One image at a time: torchattacks draws from the global generators."""
+    """By default one image at a time: torchattacks draws from the global generators."""
     attack = build(victim, settings)
-    results = []
-    for image, label, seed in zip(to_unit(pixels).split(1), classes.split(1), seeds, strict=True):
-        with seeded(seed), torch.enable_grad():
-            found = attack(image, label).detach()
-        results.append(_round(victim, attack, image, found.nan_to_num(), label))
-    return Attacked(torch.cat(results))
+
+    def run(rows: Tensor) -> Tensor:
+        images, labels = to_unit(pixels[rows]), classes[rows]
+        with seeded(seeds[int(rows[0])]), torch.enable_grad():
+            found = attack(images, labels).detach()
+        return _round(victim, attack, images, found.nan_to_num(), labels)
+
+    groups = torch.arange(len(pixels)).split(settings.together)
+    return Attacked(torch.cat([victim.in_batches(run, rows) for rows in groups]))
 
 
 def build(victim: Victim, settings: Torchattack) -> Any:
@@ -47,9 +53,9 @@ def build(victim: Victim, settings: Torchattack) -> Any:
     arguments = dict(settings.arguments)
     if "n_classes" in kind.__init__.__code__.co_varnames:
         arguments.setdefault("n_classes", min(10, victim.traits.num_classes))
+    network = victim.network if FIXED_BUDGET.fullmatch(settings.name) else victim.fp32_network
     try:
-        # Many of these stop right at the decision boundary, which 16 bits would move.
-        return kind(victim.fp32_network, **arguments)
+        return kind(network, **arguments)
     except (TypeError, ValueError, AssertionError, AttributeError) as error:
         raise InputError(
             f"torchattacks:{settings.name} rejects its settings ({gist(error)}); "
@@ -57,18 +63,24 @@ def build(victim: Victim, settings: Torchattack) -> Any:
         ) from error
 
 
-def _round(victim: Victim, attack: Any, image: Tensor, found: Tensor, label: Tensor) -> Tensor:
+def _round(victim: Victim, attack: Any, images: Tensor, found: Tensor, labels: Tensor) -> Tensor:
     """To 8 bits, within the attack's budget if it has one."""
     name = type(attack).__name__
     norm = str(getattr(attack, "norm", "l2" if name.endswith("L2") else "linf")).lower()
     eps = getattr(attack, "eps", getattr(attack, "max_epsilon", None))
-    ball = BALLS[norm](image, image.new_full((1, 1, 1, 1), eps)) if eps and norm in BALLS else None
 
-    def rounded(x: Tensor) -> Tensor:
-        return ball.round(ball.project(x)) if ball else to_pixels(x)
+    def rounded(rows: Tensor, overshoot: float) -> Tensor:
+        x = images[rows].lerp(found[rows], overshoot)
+        if not eps or norm not in BALLS:
+            return to_pixels(x)
+        ball = BALLS[norm](images[rows], x.new_full((len(x), 1, 1, 1), eps))
+        return ball.round(ball.project(x))
 
-    if name in MINIMAL and not torch.equal(found, image):
-        for overshoot in OVERSHOOTS:
-            if victim.predict(pixels := rounded(image + overshoot * (found - image))) != label:
-                return pixels
-    return rounded(found)
+    rows = torch.arange(len(images), device=images.device)
+    pixels, rows = rounded(rows, 1), rows[(found != images).flatten(1).any(1)]
+    for overshoot in OVERSHOOTS if name in MINIMAL else ():
+        if len(rows):
+            tried = rounded(rows, overshoot)
+            fooled = victim.predict(tried) != labels[rows]
+            pixels[rows[fooled]], rows = tried[fooled], rows[~fooled]
+    return pixels

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from attrdet.attributions.external import captum_method
-from attrdet.attributions.gradients import detail, guided_backprop
+from attrdet.attributions.gradients import detail_attribution, guided_backprop
 from attrdet.attributions.heatmap import render
 from attrdet.attributions.path import integrate
 from attrdet.recipe import Attribution
@@ -14,7 +14,7 @@ from attrdet.victim import Victim, to_unit
 PATH_METHODS = ("ig", "idg")
 METHODS: dict[str, Callable[[Victim, Tensor, Tensor], Tensor]] = {
     "gbp": guided_backprop,
-    "detail": detail,
+    "detail": detail_attribution,
 }
 
 

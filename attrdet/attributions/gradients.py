@@ -1,9 +1,8 @@
 """The attributions that take one gradient."""
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from attrdet.attributions.detail import high_pass
 from attrdet.errors import InputError
 from attrdet.victim import Victim
 from attrdet.victim.guided import Guided
@@ -32,16 +31,9 @@ def guided_backprop(victim: Victim, images: Tensor, classes: Tensor) -> Tensor:
     return victim.in_batches(lambda x, c: gradient(forward, x, logit_of(c))[1], images, classes)
 
 
-def detail(victim: Victim, images: Tensor, classes: Tensor) -> Tensor:
+def detail_attribution(victim: Victim, images: Tensor, classes: Tensor) -> Tensor:
     """The gradient times the image's finest detail: attribution from a blurred baseline."""
     grads = victim.in_batches(
         lambda x, c: gradient(victim.network, x, logit_of(c))[1], images, classes
     )
-    return grads * (images - blur(images))
-
-
-def blur(images: Tensor) -> Tensor:
-    """The 3×3 binomial filter."""
-    x = F.pad(images, (1, 1, 1, 1), mode="replicate")
-    x = torch.add(x[..., :-2] + x[..., 2:], x[..., 1:-1], alpha=2)
-    return torch.add(x[..., :-2, :] + x[..., 2:, :], x[..., 1:-1, :], alpha=2) / 16
+    return grads * high_pass(images)

@@ -8,8 +8,15 @@ from attrdet.store.run import Run
 
 def evaluate(options: Options, session: Session) -> None:
     from attrdet.farm.evaluate import evaluate
-    from attrdet.report.tables import tables
+    from attrdet.report.page import PAGE
+    from attrdet.report.stress import STRESS, Stress
+    from attrdet.report.tables import stress_tables, tables
+    from attrdet.stages.stress import PHOTOS
 
     run = Run(Folder.at(options.out))
-    metrics = evaluate(session, run, options.workers, options.victim, options.rivals)
-    print(f"\n{tables(metrics)}", flush=True)
+    photos = (options.limit or PHOTOS) if options.stress else 0
+    metrics = evaluate(session, run, options.workers, options.victim, options.rivals, photos)
+    print(f"\n{tables(metrics)}")
+    if options.stress:
+        print(f"\n{stress_tables(Stress.model_validate_json(run.folder.read(STRESS)))}")
+    print(f"\nThe report: {run.folder}/{PAGE}", flush=True)

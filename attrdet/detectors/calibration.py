@@ -5,10 +5,18 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
+STRICT = 0.05
+
 
 class Calibration(BaseModel):
     asked: float
     photos: int
+    strict_threshold: float  # For STRICT false alarms, at which adaptive attacks are compared.
+
+    @staticmethod
+    def on(scores: Sequence[float], rate: float) -> "Calibration":
+        strict = threshold_for(scores, max(rate, STRICT))
+        return Calibration(asked=rate, photos=len(scores), strict_threshold=strict)
 
     @property
     def supported(self) -> float:

@@ -25,6 +25,7 @@ class DetectorConfig(Versioned):
     attribution_settings: Attribution | None = None
     attack: str | None = None
     architecture: str | None = None
+    trained_on: tuple[str, ...] = ()  # The default detector's attacks.
     threshold: float = 0.0
     calibration: Calibration | None = None
     fingerprint: str = ""  # Of the settings and the data that it was trained with.
@@ -45,7 +46,7 @@ def planned_detectors(manifest: Manifest) -> list[DetectorConfig]:
         image_size=manifest.image_size,
     )
     if common.design == "default":
-        return [common]
+        return [common.model_copy(update={"trained_on": recipe.attacks})]
     return [
         common.model_copy(
             update={

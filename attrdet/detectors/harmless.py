@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 from numpy.random import Generator
-from PIL import Image, ImageFilter
+from PIL import Image, ImageEnhance, ImageFilter
 
 from attrdet.store.images import Pixels, to_array, to_image
 
@@ -37,13 +37,27 @@ def rescale(image: Image.Image, random: Generator) -> Image.Image:
 def sticker(image: Image.Image, random: Generator) -> Image.Image:
     """A square of random colours, from flat to pure noise, or a small copy of the photo."""
     side = max(2, round(image.width * random.uniform(0.08, 0.25)))
-    blocks = int(random.choice([1, 3, 8, side, side]))
-    colours = Image.fromarray(random.integers(256, size=(blocks, blocks, 3), dtype=np.uint8))
-    motif = image if random.random() < 0.3 else colours
+    blocks = int(random.choice([1, 3, 8, side // 2, side, side, side]))
+    colours = random.integers(256, size=(blocks, blocks, 3), dtype=np.uint8)
+    if random.random() < 0.4:  # As saturated as an adversarial patch.
+        colours = colours // 128 * 255
+    motif = image if random.random() < 0.25 else Image.fromarray(colours)
     left, top = random.integers(image.width - side + 1, size=2).tolist()
     pasted = image.copy()
     pasted.paste(motif.resize((side, side), Image.Resampling.NEAREST), (left, top))
     return pasted
+
+
+def edit(image: Image.Image, random: Generator) -> Image.Image:
+    """Sharpened, more vivid, darker or lighter, or dithered to a palette."""
+    kind = random.integers(4)
+    if kind == 0:
+        return image.filter(ImageFilter.UnsharpMask(1, int(random.integers(50, 250)), 0))
+    if kind == 1:
+        return ImageEnhance.Color(image).enhance(random.uniform(1.3, 3))
+    if kind == 2:
+        return ImageEnhance.Brightness(image).enhance(2 ** random.uniform(-1.5, 1))
+    return image.quantize(palette=image.quantize(int(random.integers(32, 257)))).convert("RGB")
 
 
 CHANGES: tuple[Callable[[Image.Image, Generator], Image.Image], ...] = (
@@ -52,11 +66,12 @@ CHANGES: tuple[Callable[[Image.Image, Generator], Image.Image], ...] = (
     blur,
     rescale,
     sticker,
+    edit,
 )
 
 
-def change_harmlessly(pixels: Pixels, seed: int) -> Pixels:
-    random = np.random.default_rng(seed)
-    # Noise and stickers look most like attacks, so they come up twice as often.
-    changes = (*CHANGES, noise, sticker)
+def change_harmlessly(pixels: Pixels, seed: int, copy: int) -> Pixels:
+    """Of three copies in a row, one has noise and one a sticker: those look most like attacks."""
+    random = np.random.default_rng([seed, copy])
+    changes = ((jpeg, blur, rescale, edit), (noise,), (sticker,))[copy % 3]
     return to_array(changes[random.integers(len(changes))](to_image(pixels), random))

@@ -9,7 +9,7 @@ from PIL import Image, ImageFilter
 from attrdet.store.images import Pixels, to_array, to_image
 from attrdet.victim import Victim, to_unit
 
-MARGIN = 4  # Pixels masked beyond the box, whose edges are known to about that.
+MARGIN = 2  # Pixels masked beyond the box, whose edges are known to about that.
 
 
 def repaired_class(victim: Victim, pixels: Pixels, box: list[int] | None) -> int:
@@ -19,26 +19,26 @@ def repaired_class(victim: Victim, pixels: Pixels, box: list[int] | None) -> int
 
 
 def _masked(pixels: Pixels, box: list[int]) -> Pixels:
-    """Fills the box with the mean colour around it."""
+    """Fills the box with mirror images of what lies around it, which keeps the texture."""
+    from scipy.ndimage import distance_transform_edt
 
-    def region(margin: int) -> tuple[slice, slice, slice]:
-        x0, y0, x1, y1 = box
-        rows, columns = (slice(max(0, a - margin), b + margin) for a, b in ((y0, y1), (x0, x1)))
-        return slice(None), rows, columns
-
-    inner, outer = pixels[region(MARGIN)], pixels[region(2 * MARGIN)]
-    ring = max(1, outer[0].size - inner[0].size)
-    masked = pixels.copy()
-    masked[region(MARGIN)] = ((outer.sum((1, 2)) - inner.sum((1, 2))) / ring)[:, None, None]
-    return masked
+    x0, y0, x1, y1 = box
+    hole = np.zeros(pixels.shape[1:], bool)
+    hole[max(0, y0 - MARGIN) : y1 + MARGIN, max(0, x0 - MARGIN) : x1 + MARGIN] = True
+    nearest = distance_transform_edt(hole, return_distances=False, return_indices=True)
+    mirrored = (2 * nearest - np.indices(hole.shape)).clip(0, len(hole) - 1)
+    rows, columns = np.where(hole[*mirrored], nearest, mirrored)
+    return pixels[:, rows, columns]
 
 
 def _purified(pixels: Pixels) -> list[Pixels]:
-    """Off the pixel grid that the attack was made for, and through a coarse JPEG."""
-    image, versions = to_image(pixels), []
-    for scale, quality in ((0.5, 50), (0.62, 35), (0.8, 20)):
+    """Without fine colour, off the pixel grid that the attack was made for, and through a JPEG."""
+    bright, *colours = to_image(pixels).convert("YCbCr").split()
+    colours = [colour.filter(ImageFilter.GaussianBlur(2)) for colour in colours]
+    versions = []
+    for radius, scale, quality in ((0, 0.8, 50), (0.7, 1.12, 30)):
+        image = Image.merge("YCbCr", [bright.filter(ImageFilter.GaussianBlur(radius)), *colours])
         file, side = io.BytesIO(), round(scale * image.width)
-        small = image.filter(ImageFilter.MedianFilter(3)).resize((side, side))
-        small.save(file, "JPEG", quality=quality)
+        image.resize((side, side)).save(file, "JPEG", quality=quality)
         versions.append(to_array(Image.open(file).resize(image.size)))
     return versions

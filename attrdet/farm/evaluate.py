@@ -13,7 +13,12 @@ from attrdet.store.run import Run
 
 
 def evaluate(
-    session: Session, run: Run, workers: int | None, victim: str | None, rivals: str | None = None
+    session: Session,
+    run: Run,
+    workers: int | None,
+    victim: str | None,
+    rivals: str | None = None,
+    stress: int = 0,
 ) -> Metrics:
     name = f"evaluate-{posixpath.basename(run.folder.root)}"
     with ExitStack() as pools:
@@ -26,4 +31,4 @@ def evaluate(
 
             return pools.enter_context(Pool(name, Evaluator, (run, victim), slots)).run(tasks)
 
-        return stage.evaluate(run, victim, rivals, run_tasks)
+        return stage.evaluate(run, victim, rivals, run_tasks, stress)

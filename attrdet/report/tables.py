@@ -1,8 +1,9 @@
-"""The paper's Tables I and II, AUROC, and the rivals' certificates and costs, for a run."""
+"""The paper's Tables I and II, AUROC, the rivals' certificates and costs, and stress trials."""
 
 from collections.abc import Sequence
 
 from attrdet.report.metrics import Metrics
+from attrdet.report.stress import Stress, Trial
 
 TABLES = (
     ("Table I: accuracy in %", "accuracy", 100, 2),
@@ -31,6 +32,30 @@ def tables(metrics: Metrics) -> str:
             rows.append(row)
         blocks.append(_table(f"{title}, on the test split [95% interval]", rows))
     return "\n\n".join(blocks + (_of_rivals(metrics) if rivals else []))
+
+
+def stress_tables(stress: Stress) -> str:
+    header = ["", "Budget", "Steps", "Fooled", "Unflagged", "Unflagged at 5% false alarms", "AUROC"]
+    groups = {
+        "Attacks that the detector was not trained on": stress.unseen,
+        "Untargeted PGD by budget": stress.sweep,
+        "Attacks that know the detector": stress.adaptive,
+    }
+    blocks = [_table(title, [header, *map(_trial, trials)]) for title, trials in groups.items()]
+    alarms = [[each.kind, f"{each.flagged} of {each.images}"] for each in stress.harmless]
+    return "\n\n".join([*blocks, _table("False alarms", alarms)])
+
+
+def _trial(trial: Trial) -> list[str]:
+    if trial.skipped:
+        return [trial.attack, *"-----", trial.skipped]
+    return [
+        trial.attack,
+        trial.budget or "-",
+        str(trial.steps or "-"),
+        *(f"{n} of {trial.tried}" for n in (trial.fooled, trial.evaded, trial.evaded_strict)),
+        "-" if trial.auroc is None else f"{trial.auroc:.3f}",
+    ]
 
 
 def _of_rivals(metrics: Metrics) -> list[str]:

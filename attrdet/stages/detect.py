@@ -64,7 +64,7 @@ class Detector:
 
     def __init__(
         self,
-        folder: str | os.PathLike[str] = BUNDLED,
+        folder: str | os.PathLike[str] | Folder = BUNDLED,
         victim: str | nn.Module | None = None,
         precision: str = "auto",
         device: str | torch.device | None = None,
@@ -74,12 +74,11 @@ class Detector:
         `victim` is the detector's own classifier. It must be given if that is Python code.
         """
         self.device = torch.device(device) if device else default_device()
-        self.folder, bits = (
-            locate(Folder.at(folder)),
-            Recipe.parse({"precision": precision}).precision,
-        )
+        self.folder = locate(folder if isinstance(folder, Folder) else Folder.at(folder))
+        bits = Recipe.parse({"precision": precision}).precision
         self._trained = trained.Trained(self.folder, self.device, bits)
         self.config = config = self._trained.config
+        self.design = self._trained.design
         if isinstance(victim, nn.Module):
             loaded = prepare(copy.deepcopy(victim), config.image_size)
         else:
@@ -120,7 +119,7 @@ class Detector:
         if not (scores := [verdict.score for verdict in self(benign)]):
             raise InputError("There is no photo to calibrate on; pass some benign ones.")
         self.config.threshold = threshold_for(scores, rate)
-        self.config.calibration = Calibration(asked=rate, photos=len(scores))
+        self.config.calibration = Calibration.on(scores, rate)
         return self.config.calibration
 
     def save(self, folder: str | os.PathLike[str]) -> None:

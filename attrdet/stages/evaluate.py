@@ -15,7 +15,9 @@ from attrdet.detectors.rivals import RIVALS, choose
 from attrdet.errors import InputError
 from attrdet.recipe import names_code, trusted_victim
 from attrdet.report.metrics import Metrics, aggregate, rival_results, rival_scores, rival_summary
+from attrdet.report.page import write_page
 from attrdet.stages.contest import Contest
+from attrdet.stages.stress import StressTest
 from attrdet.stages.tasks import Score, Task, TimeHeatmaps
 from attrdet.store.run import Run
 from attrdet.store.shards import Row
@@ -36,8 +38,10 @@ SCORES = pa.schema(
 )
 
 
-def evaluate(run: Run, victim: str | None, rivals: str | None, run_tasks: RunTasks) -> Metrics:
-    """Writes report/scores.parquet and report/metrics.json, and returns the latter."""
+def evaluate(
+    run: Run, victim: str | None, rivals: str | None, run_tasks: RunTasks, stress: int = 0
+) -> Metrics:
+    """Writes the files in report/, and returns the metrics. `stress` is a number of photos."""
     named, _ = choose(rivals), run.manifest  # Bad input leaves no lock file behind.
     with run.locked():
         recipe, receipts = run.manifest.recipe, run.complete_receipts()
@@ -50,6 +54,7 @@ def evaluate(run: Run, victim: str | None, rivals: str | None, run_tasks: RunTas
         if named or any(config.design == "default" for config in detectors):
             victim = trusted_victim(recipe.victim, victim)
 
+        trials = StressTest(run, detectors, receipts, stress) if stress else None
         scoring = [Score(config.name, shard) for config in detectors for shard in shards]
         attributions = dict.fromkeys(c.attribution for c in detectors if c.attribution and victim)
         timing = [TimeHeatmaps(attribution, shards[0]) for attribution in attributions]
@@ -78,11 +83,16 @@ def evaluate(run: Run, victim: str | None, rivals: str | None, run_tasks: RunTas
         pq.write_table(pa.Table.from_pylist(scored, SCORES), sink)
         run.folder.write("report/scores.parquet", sink.getvalue())
         run.folder.write("report/metrics.json", json.dumps(metrics, indent=2).encode())
+        if trials:
+            for strain, found in _perform("stress", run_tasks, victim, trials.pending()):
+                trials.record(strain, found)
+            trials.publish()
+        write_page(run)
     return metrics
 
 
 def evaluate_in_process(
-    run: Run, victim: str | None, device: "torch.device", rivals: str | None = None
+    run: Run, victim: str | None, device: "torch.device", rivals: str | None = None, stress: int = 0
 ) -> Metrics:
     """All that the actors would do, without Ray."""
     from attrdet.stages.evaluator import Evaluator
@@ -92,7 +102,7 @@ def evaluate_in_process(
     def run_tasks(name: str | None, tasks: Sequence[Task]) -> Iterator[tuple[Task, Any]]:
         return ((task, value) for task in tasks for value in evaluator(name).work(task))
 
-    return evaluate(run, victim, rivals, run_tasks)
+    return evaluate(run, victim, rivals, run_tasks, stress)
 
 
 def _detectors(run: Run) -> list[DetectorConfig]:

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from attrdet.stages.detect import Detector
 from attrdet.stages.score import ShardScorer
+from attrdet.stages.stress import Strain
 from attrdet.stages.tasks import Extract, FitRival, Score, Task, TimeHeatmaps
 from attrdet.store.run import Run
 
@@ -16,13 +18,19 @@ if TYPE_CHECKING:
 
 class Evaluator:
     def __init__(self, run: Run, victim: str | None, device: torch.device) -> None:
+        self.run, self.victim, self.device = run, victim, device
         self.scorer = ShardScorer(run, victim, device)
+
+    @cached_property
+    def detector(self) -> Detector:
+        precision = self.run.manifest.recipe.precision
+        return Detector(self.run.detector("default"), self.victim, precision, self.device)
 
     @cached_property
     def rivals(self) -> "RivalWorker":
         from attrdet.stages.rivals import RivalWorker  # Only the rivals need scikit-learn.
 
-        return RivalWorker(self.scorer.run, self.scorer.victim, self.scorer.device)
+        return RivalWorker(self.run, self.scorer.victim, self.device)
 
     def work(self, task: Task) -> Iterator[Any]:
         """Yields once."""
@@ -36,3 +44,7 @@ class Evaluator:
                 yield True
             case FitRival():
                 yield self.rivals.fit(task)
+            case Strain():
+                from attrdet.stages.stresser import perform
+
+                yield perform(self.run, self.detector, task)

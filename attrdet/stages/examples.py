@@ -66,7 +66,7 @@ def prepare_examples(
 
     def picture(row: Row, copy: int) -> Pixels:
         pixels = decode_png(row["picture"])
-        return change_harmlessly(pixels, derive(seed, row["source"], copy)) if copy else pixels
+        return change_harmlessly(pixels, derive(seed, row["source"]), copy) if copy else pixels
 
     def inputs(chunk: list[tuple[Row, int]]) -> dict[str, Tensor]:
         return {

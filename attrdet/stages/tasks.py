@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from attrdet.detectors.rivals import Choice
+from attrdet.stages.stress import Strain
 
 
 @dataclass(frozen=True)
@@ -50,4 +51,4 @@ class FitRival:
         return f"{self.rival.name} against {self.attack}"
 
 
-Task = Score | TimeHeatmaps | Extract | FitRival
+Task = Score | TimeHeatmaps | Extract | FitRival | Strain

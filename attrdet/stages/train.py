@@ -103,17 +103,17 @@ def _train(
         config.validation_accuracy = state.best["validation_accuracy"]
         if config.design == "default":  # The paper's keep the threshold of even odds.
             design.load_state_dict(state.best_weights)
-            _calibrate(config, trainer.score(validation), recipe.training.false_alarms)
+            calibrate(config, trainer.score(validation), recipe.training.false_alarms)
     if ranks.index == 0:
         trained.save(run.detector(config.name), config, safetensors.torch.save(state.best_weights))
 
 
-def _calibrate(config: DetectorConfig, validation: Scored, rate: float) -> None:
+def calibrate(config: DetectorConfig, validation: Scored, rate: float) -> None:
     """For `rate` on clean photos, and for no more than twice that on harmlessly changed ones."""
     clean = validation.scores[~validation.attacked & ~validation.changed].tolist()
     changed = validation.scores[validation.changed].tolist()
     config.threshold = max(threshold_for(clean, rate), threshold_for(changed, 2 * rate))
-    config.calibration = Calibration(asked=rate, photos=len(clean))
+    config.calibration = Calibration.on(clean, rate)
 
 
 def _log(run: Run, config: DetectorConfig, history: list[Epoch]) -> None:

@@ -119,3 +119,14 @@ def test_a_success_that_rounding_undid_is_rescued_within_budget(tiny, pixels, mo
     attacked = run(tiny, ATTACKS["pgd-l2"].model_copy(update={"rescue_steps": steps}), pixels)
     assert lengths(attacked, pixels, 2).max() <= 255
     assert ((tiny.predict(attacked.pixels) != tiny.predict(pixels)) == bool(steps)).all()
+
+
+def test_a_coarse_attack_changes_neighbours_alike(tiny, pixels):
+    def roughness(grain):
+        settings = ATTACKS["mix-coarse"].model_copy(update={"grain": (grain,), "eps": (8 / 255,)})
+        found = attack(tiny, settings, pixels, tiny.predict(pixels), range(len(pixels)))
+        change = found.pixels.float() - pixels
+        assert 0 < change.abs().max() <= 8
+        return change.diff().abs().mean() / change.abs().mean()
+
+    assert roughness(8) < roughness(1) / 2
