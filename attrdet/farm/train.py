@@ -54,7 +54,8 @@ def _persevere(syllabus: Syllabus, slots: Slots, ask_for_slots: Callable[[], Slo
 def _epochs(syllabus: Syllabus) -> int:
     """How many the logs hold. A storage fault is for the ranks to report."""
     logs, epochs = syllabus.run.folder / "logs", 0
-    with suppress(OSError, AttrdetError):
+    # On S3, a file that is replaced while it is read comes cut to the old one's length.
+    with suppress(OSError, AttrdetError, json.JSONDecodeError):
         for config in syllabus.detectors:
             if logs.exists(name := f"{config.name}/history.json"):
                 history = json.loads(logs.read(name))

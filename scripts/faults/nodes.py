@@ -48,7 +48,10 @@ def _run(lab: Lab, photos: str, uri: Callable[[str], str]) -> dict[str, bool]:
 
     def epochs() -> list[dict[str, float]]:
         name = "logs/default/history.json"
-        return json.loads(run.read(name))["epochs"] if run.exists(name) else []
+        try:
+            return json.loads(run.read(name))["epochs"] if run.exists(name) else []
+        except json.JSONDecodeError:  # It was replaced meanwhile.
+            return epochs()
 
     def when(condition: Callable[[], object], event: str) -> None:
         until(lambda: driver.poll() is not None or condition())
@@ -75,6 +78,7 @@ def _run(lab: Lab, photos: str, uri: Callable[[str], str]) -> dict[str, bool]:
     rows, said = rows_of(run), log.read_text()
     return {
         "The run ended with exit code 0": driver.returncode == 0,
+        "It printed no traceback": "Traceback" not in said,
         f"Its {len(rows)} rows are those of an unbroken run": unbroken.wait() == 0
         and rows == rows_of(Folder.at(uri("whole"))),
         "It trained on three ranks, then on two": "default on 3 workers" in said
