@@ -17,7 +17,7 @@ from attrdet.detectors.rivals.base import Features, Pairs, Rival
 from attrdet.detectors.rivals.fitting import tune
 from attrdet.detectors.rivals.loading import build
 from attrdet.errors import InputError
-from attrdet.recipe import BENIGN, SPLITS
+from attrdet.recipe import BENIGN, SPLITS, Split
 from attrdet.report.rivals import Fit
 from attrdet.seeds import derive, seeded
 from attrdet.stages.batching import stack
@@ -42,14 +42,18 @@ class RivalWorker:
         self._warm: set[Choice] = set()
 
     def extract(self, task: Extract) -> None:
-        rows = self._rows(task.shard, "attack", "image")
+        rows = self._rows(task.shard, "attack", "split", "image")
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
             pictures = list(threads.map(decode_png, (row["image"]["bytes"] for row in rows)))
         pixels = stack(pictures, self.device)
         for choice, file in task.files:
             rival = self._rival(choice)
             apt = {name for name, attack in self.attacks.items() if not rival.objection(attack)}
-            places = [i for i, row in enumerate(rows) if apt and row["attack"] in {BENIGN, *apt}]
+            places = [
+                i
+                for i, row in enumerate(rows)
+                if apt and row["attack"] in {BENIGN, *apt} and row["split"] in _splits(rival)
+            ]
             features = self._features(choice, rival, pixels[places]) if places else {}
             features[ROWS] = torch.tensor(places, dtype=torch.long)
             self.run.folder.write(file, safetensors.torch.save(features))
@@ -80,15 +84,15 @@ class RivalWorker:
         return _joined(victim.per_batch(of_batch, pixels))
 
     def _fit(self, task: FitRival) -> Fit | str:
-        rows, features = self._gather(task)
-        seconds = statistics.median(features.pop(SECONDS).tolist())
+        rival, (rows, features) = self._rival(task.rival), self._gather(task)
         benign = {row["source"]: i for i, row in enumerate(rows) if row["attack"] == BENIGN}
         attacked = {
             split: [i for i, r in enumerate(rows) if r["split"] == split and r["attack"] != BENIGN]
             for split in SPLITS
         }
-        if empty := [split for split in SPLITS if not attacked[split]]:
+        if empty := [split for split in _splits(rival) if not attacked[split]]:
             return f"The {empty[0]} split has no photo with this attack."
+        seconds = statistics.median(features.pop(SECONDS).tolist())
 
         def take(places: Sequence[int]) -> Features:
             return {name: x[list(places)].to(self.device) for name, x in features.items()}
@@ -98,7 +102,7 @@ class RivalWorker:
 
         with seeded(derive(self.run.manifest.recipe.seed, task.rival.name, task.attack)):
             train, validation = pairs(attacked["train"]), pairs(attacked["validation"])
-            candidates = self._rival(task.rival).candidates(train, self.attacks[task.attack])
+            candidates = rival.candidates(train, self.attacks[task.attack])
             tuned = tune(candidates, validation)
 
         clean = [i for i in benign.values() if rows[i]["split"] == "test"]
@@ -131,12 +135,16 @@ class RivalWorker:
             stored = [stored[place] for place in features.pop(ROWS).tolist()]
             kept = [i for i, row in enumerate(stored) if row["attack"] in (BENIGN, task.attack)]
             rows += [stored[i] for i in kept]
-            parts.append({name: x[kept] for name, x in features.items()})
-        return rows, _joined(parts)
+            parts += [{name: x[kept] for name, x in features.items()}] if kept else []
+        return rows, _joined(parts) if parts else {}
 
     def _rows(self, shard: int, *columns: str) -> list[Row]:
         with self.run.open_shard(shard) as file:
             return pq.ParquetFile(file).read(list(columns)).to_pylist()
+
+
+def _splits(rival: Rival) -> Sequence[Split]:
+    return SPLITS if rival.learns else ("validation", "test")
 
 
 def _joined(parts: Sequence[Features]) -> dict[str, Tensor]:

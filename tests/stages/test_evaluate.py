@@ -103,6 +103,12 @@ def test_new_photos_retire_old_results_and_only_their_shard_is_read(photos, fold
     assert "Left out ml-loo" in capsys.readouterr().err
 
 
+def test_a_rival_that_learns_nothing_skips_the_training_split(evaluated):
+    files = (evaluated[0] / "rivals/masking").rglob("*.safetensors")
+    stored = sum(len(safetensors.torch.load_file(file)["pixels"]) for file in files)
+    assert stored == sum(row["split"] != "train" for row in rows_of(evaluated[0]))
+
+
 def test_a_users_rival_is_run_afresh(folder):
     tasks, _ = tasks_of(folder, MINE)
     assert [type(task) for task in tasks] == [Extract] * 2 + [FitRival] * 2

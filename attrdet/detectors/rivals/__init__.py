@@ -7,7 +7,8 @@ from pathlib import Path
 
 from attrdet.errors import InputError
 from attrdet.recipe import fingerprint, names_code
-from attrdet.store.folder import Folder, is_uri
+from attrdet.store.folder import Folder
+from attrdet.store.names import is_uri
 
 RIVALS = {
     "ml-loo": "ml_loo:LeaveOneOut",

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -36,6 +37,7 @@ class Rival(ABC):
     size: int  # Of the images.
     attacks: Mapping[str, AttackSettings]  # The run's.
     weights: str | None = None  # A file that the user named.
+    learns: ClassVar[bool] = True  # If not, its `train` has no rows, which saves 60% of the work.
 
     @abstractmethod
     def departures(self) -> list[str]:

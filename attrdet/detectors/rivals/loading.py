@@ -34,6 +34,8 @@ def build(
 
 def _wrap(name: str, function: Callable[..., Any]) -> type[Rival]:
     class Function(Rival):
+        learns = False
+
         def departures(self) -> list[str]:
             return []
 

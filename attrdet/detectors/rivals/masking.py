@@ -18,6 +18,8 @@ SMOOTHING = {"pixels": 1, "5×5 neighbourhoods": 5}
 
 
 class Masking(Rival):
+    learns = False
+
     def departures(self) -> list[str]:
         return [
             f"Integrated Gradients takes {POINTS} points from the mean colour, which also fills "

@@ -18,6 +18,8 @@ ANSWERS = ("local model", "victim")
 
 
 class PatchGuard(Rival):
+    learns = False
+
     def departures(self) -> list[str]:
         field, _, cells = self.geometry
         crops = (

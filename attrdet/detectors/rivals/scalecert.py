@@ -21,6 +21,8 @@ WINDOWS = 3
 
 
 class ScaleCert(Rival):
+    learns = False
+
     def departures(self) -> list[str]:
         return [
             "ScaleCert has no public code: this is a detector in its style, with no certificate.",

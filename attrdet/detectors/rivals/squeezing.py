@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attrdet.attributions.gradients import blur
+from attrdet.attributions.detail import blur
 from attrdet.detectors.rivals.base import Candidate, Features, Pairs, Rival
 from attrdet.recipe import AttackSettings
 
@@ -48,6 +48,8 @@ FAMILIES: list[dict[str, Callable[[Tensor], Tensor]]] = [
 
 
 class Squeezing(Rival):
+    learns = False
+
     def departures(self) -> list[str]:
         return [
             "One bit depth, one local filter and one non-local filter are chosen on validation "
