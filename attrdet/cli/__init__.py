@@ -113,6 +113,7 @@ def evaluate(
     victim: o.VictimName = None,
     rivals: o.Rivals = None,
     stress: o.Stress = None,
+    stress_photos: o.StressPhotos = None,
 ) -> None:
     """Score a run's detectors on its test split."""
     _on_ray(evaluating.evaluate, Options.gather(**locals()))

@@ -66,6 +66,9 @@ Stress = Annotated[
     bool | None,
     Option("--stress", help="Try unseen, weak and adaptive attacks too.", show_default=False),
 ]
+StressPhotos = Annotated[
+    int | None, _text("--stress-photos", "N", "How many photos --stress attacks. Default: 50.")
+]
 Paths = Annotated[list[str], Argument(help="Image files, or folders of them.")]
 DetectorFolder = Annotated[
     str | None,
@@ -103,6 +106,7 @@ class Options(Settings):
     detector: str | None = None
     rivals: str | None = None
     stress: bool = False
+    stress_photos: Count | None = None
 
     @staticmethod
     def gather(**flags: Any) -> "Options":

@@ -31,7 +31,7 @@ from attrdet.victim import to_unit
 
 HARMLESS = 10  # Times as many photos as are attacked: false alarms are rare, and cheap to count.
 SWEEP_STEPS = 10
-ROUNDS = (25, 25, 50, 100, 200)  # Steps. Each round doubles the total, on the photos not yet won.
+ROUNDS = (10, 15, 25, 50, 100, 200)  # Steps. Each round goes on with the photos not yet won.
 PATCH_AREA = 0.03
 
 
