@@ -11,8 +11,9 @@ from attrdet.cli.options import Options
 from attrdet.console import say
 from attrdet.detectors.config import BUNDLED, locate, read_config
 from attrdet.errors import InputError
-from attrdet.store.folder import Folder, below, is_uri, printable, public
+from attrdet.store.folder import Folder
 from attrdet.store.images import is_image_name
+from attrdet.store.names import below, is_uri, printable, public
 from attrdet.store.run import Run
 
 if TYPE_CHECKING:

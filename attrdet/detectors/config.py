@@ -5,7 +5,7 @@ from typing import Literal
 
 from attrdet.detectors.calibration import Calibration
 from attrdet.errors import InputError
-from attrdet.recipe import Attribution, slug
+from attrdet.recipe import Attribution, Training, slug
 from attrdet.store.folder import Folder
 from attrdet.store.run import MANIFEST, Manifest, Run, Versioned, read_versioned
 
@@ -26,6 +26,7 @@ class DetectorConfig(Versioned):
     attack: str | None = None
     architecture: str | None = None
     trained_on: tuple[str, ...] = ()  # The default detector's attacks.
+    training: Training | None = None  # What `train` used, which may not be the run's recipe.
     threshold: float = 0.0
     calibration: Calibration | None = None
     fingerprint: str = ""  # Of the settings and the data that it was trained with.

@@ -12,7 +12,7 @@ from typing import Any
 
 from attrdet.console import say
 from attrdet.errors import AttrdetError
-from attrdet.store.folder import public
+from attrdet.store.names import public
 
 SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Loopback only, on Linux too. Read at import.

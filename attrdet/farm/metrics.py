@@ -5,7 +5,7 @@ from functools import cache
 
 from ray.util.metrics import Counter, Gauge
 
-from attrdet.store.run import Receipt
+from attrdet.store.receipt import Receipt
 
 
 @cache

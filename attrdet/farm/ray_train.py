@@ -10,6 +10,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 import ray.train
 import torch
@@ -143,8 +144,6 @@ class _Backend(_TorchBackend):
 
 def _choose_interface() -> None:
     """The one that Ray uses. gloo would take that of the host's name, which is often loopback."""
-    import psutil  # Ray brings it.
-
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == ray.util.get_node_ip_address() for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

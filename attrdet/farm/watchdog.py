@@ -12,6 +12,8 @@ from itertools import islice
 from types import FrameType
 from typing import Any
 
+import psutil
+
 from attrdet.errors import AttrdetError, InputError
 
 VARIABLE = "ATTRDET_PATIENCE"
@@ -47,8 +49,6 @@ def end_with_parent() -> None:
 
 def _cpu_seconds() -> float:
     """Of this process and its children, which a user's code may compute in."""
-    import psutil  # Ray brings it.
-
     seconds = time.process_time()
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):

@@ -65,11 +65,9 @@ def _settings(findings: Findings) -> Iterator[Difference]:
             "one for each attack and attribution",
             "default is attrdet's own design: one for all attacks, with a calibrated threshold",
         )
-    if theirs := {name: c for name, c in findings.detectors.items() if c.design == "paper"}:
-        training = recipe.training.model_dump()
-        training["architecture"] = sorted({str(c.architecture) for c in theirs.values()})
-        if epochs := {len(findings.histories[n]) for n in theirs if n in findings.histories}:
-            training["epochs"] = sorted(epochs)
+    if theirs := [config for config in configs if config.design == "paper"]:
+        used = [(config.training or recipe.training).model_dump() for config in theirs]
+        training = {name: list(dict.fromkeys(each[name] for each in used)) for name in used[0]}
         yield from _compare("Training", paper.training.model_dump(), training)
 
 

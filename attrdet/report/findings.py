@@ -14,7 +14,8 @@ from attrdet.errors import InputError
 from attrdet.recipe import BENIGN
 from attrdet.report.metrics import Result
 from attrdet.report.stress import STRESS, Stress
-from attrdet.store.run import Receipt, Run
+from attrdet.store.receipt import Receipt
+from attrdet.store.run import Run
 
 METRICS, SCORES = "report/metrics.json", "report/scores.parquet"
 COLUMNS = pa.schema(
@@ -75,12 +76,13 @@ class Findings:
 
     @cached_property
     def stress(self) -> Stress | None:
-        """None also where it is about weights that have been replaced since."""
+        """None also where it is about weights or a threshold that have been replaced since."""
         if not self.run.folder.exists(STRESS):
             return None
         stress = Stress.model_validate_json(self.run.folder.read(STRESS))
         config = self.detectors.get(stress.detector)
-        return stress if config and config.weights_digest == stress.weights_digest else None
+        judged_by = (stress.weights_digest, stress.threshold)
+        return stress if config and (config.weights_digest, config.threshold) == judged_by else None
 
     @cached_property
     def histories(self) -> dict[str, list[dict[str, float]]]:

@@ -23,8 +23,9 @@ PACKAGES = ("attrdet", "torch", "torchvision", "timm", "ray", "scikit-learn", "t
 def write_page(run: Run) -> None:
     findings = Findings(run)
     missed, alarms = gallery.mistakes(findings)
-    recipe = run.manifest.recipe
-    settings = run.manifest.data_settings | {"training": recipe.training.model_dump(mode="json")}
+    trained = (config.training for config in findings.detectors.values())
+    training = next(filter(None, trained), run.manifest.recipe.training)
+    settings = run.manifest.data_settings | {"training": training.model_dump(mode="json")}
     template = _environment().get_template("page.html")
     page = template.render(
         findings=findings,

@@ -9,7 +9,8 @@ from attrdet.detectors.rivals import RIVALS, Choice
 from attrdet.recipe import fingerprint, slug
 from attrdet.report.rivals import Fit, Outcome
 from attrdet.stages.tasks import Extract, FitRival
-from attrdet.store.run import Receipt, Run
+from attrdet.store.receipt import Receipt
+from attrdet.store.run import Run
 
 OUTCOME = "outcome.json"
 

@@ -23,7 +23,8 @@ from attrdet.store.folder import Folder
 from attrdet.store.images import Photo, Pixels, UnreadableImage, encode_png
 from attrdet.store.photos import Entry, PhotoReader
 from attrdet.store.plan import Shard, shards_of
-from attrdet.store.run import MANIFEST, Receipt, Run
+from attrdet.store.receipt import Receipt
+from attrdet.store.run import MANIFEST, Run
 from attrdet.victim import Victim
 
 TRIAL_AFTER = 2  # Unfinished attempts at a shard. One is most often a worker that was pre-empted.

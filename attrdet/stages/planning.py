@@ -15,7 +15,8 @@ from attrdet.store import plan as plans
 from attrdet.store.folder import Folder
 from attrdet.store.labels import read_labels
 from attrdet.store.photos import MISSING, Entry, find_photos
-from attrdet.store.run import ATTEMPTS, FORMAT_VERSION, MANIFEST, Manifest, Receipt, Run
+from attrdet.store.receipt import Receipt
+from attrdet.store.run import ATTEMPTS, FORMAT_VERSION, MANIFEST, Manifest, Run
 
 NO_LABELS = "none"
 SAMPLE = 100  # Photos whose labels are compared with the victim's predictions.

@@ -4,7 +4,8 @@ from typing import Any
 
 from attrdet.errors import InputError
 from attrdet.recipe import SPLITS
-from attrdet.store.run import Receipt, Run
+from attrdet.store.receipt import Receipt
+from attrdet.store.run import Run
 
 NAMED = 10  # Unreadable photos listed in the text; the JSON has them all.
 

@@ -9,7 +9,8 @@ from attrdet.detectors.config import DetectorConfig
 from attrdet.errors import InputError
 from attrdet.recipe import fingerprint
 from attrdet.report.stress import STRESS, Alarms, Stress, Trial
-from attrdet.store.run import Receipt, Run
+from attrdet.store.receipt import Receipt
+from attrdet.store.run import Run
 
 PHOTOS = 50
 UNSEEN = (

@@ -7,7 +7,8 @@ from attrdet.console import say
 from attrdet.detectors.config import CONFIG, DetectorConfig, planned_detectors, read_config
 from attrdet.errors import InputError
 from attrdet.recipe import SPLITS, Recipe, Split, fingerprint, trusted_victim
-from attrdet.store.run import Receipt, Run
+from attrdet.store.receipt import Receipt
+from attrdet.store.run import Run
 from attrdet.store.shards import Row, read_rows
 
 
@@ -42,6 +43,7 @@ def plan_training(run: Run, recipe: Recipe, victim: str | None = None) -> Syllab
             lacks.append(f"{config.name} has no attacked photo in the {empty[0]} split")
             continue
         config.fingerprint = fingerprint(config.model_dump(), settings, list(sizes.items()))
+        config.training = recipe.training
         folder = run.detector(config.name)
         if not folder.exists(CONFIG) or read_config(folder).fingerprint != config.fingerprint:
             detectors.append(config)

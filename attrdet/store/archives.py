@@ -12,8 +12,8 @@ from typing import IO, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from attrdet.store.folder import is_hidden
 from attrdet.store.images import UnreadableImage, is_image_name
+from attrdet.store.names import is_hidden
 
 TAR, PARQUET = ".tar", ".parquet"
 ROWS_AT_ONCE = 32

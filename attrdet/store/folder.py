@@ -4,58 +4,28 @@ import errno
 import io
 import os
 import posixpath
-import re
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
 from pyarrow import fs
 
-from attrdet.console import say
 from attrdet.errors import AttrdetError, InputError, gist
 from attrdet.store import s3
+from attrdet.store.listing import walk_disk
+from attrdet.store.names import is_hidden, is_uri, printable
+from attrdet.store.span import Span
 
-CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")  # macOS's, Synology's and Windows' own copies.
 OUTAGES = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN)
 
 
 class StorageError(AttrdetError):
     """The storage failed, which says nothing about the file that was asked for."""
-
-
-def is_uri(location: str | os.PathLike[str]) -> bool:
-    return "://" in str(location)
-
-
-def public(location: str) -> str:
-    """A path or URI as it may be shown: without credentials and parameters."""
-    if not is_uri(location):
-        return location
-    return re.sub(r"://[^/:@]*:.*?@", "://", location, count=1).partition("?")[0]
-
-
-def below(location: str, name: str) -> str:
-    """The path or URI of a file in a folder. A URI keeps its parameters."""
-    if not is_uri(location):
-        return str(Path(location, name))
-    folder, mark, parameters = location.partition("?")
-    return f"{folder.rstrip('/')}/{name.replace('?', '%3F')}{mark}{parameters}"
-
-
-def printable(name: str) -> str:
-    """With the bytes of a name that is not UTF-8 written as \\xe9."""
-    if name.isascii():
-        return name
-    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in CLUTTER
 
 
 @dataclass(frozen=True)
@@ -111,7 +81,7 @@ class Folder:
     def walk(self, prefix: str = "") -> Iterator[tuple[str, int]]:
         """Each file's relative path and size, one folder in memory at a time."""
         if self.local:
-            yield from _walk_disk(self.root, "", ()) if self.is_folder() else ()
+            yield from walk_disk(self.root, "", ()) if self.is_folder() else ()
             return
         for entry in self.entries():
             name = entry.base_name
@@ -130,7 +100,11 @@ class Folder:
         self, name: str, start: int = 0, size: int | None = None, ahead: int = 2**20
     ) -> IO[bytes]:
         """A file or a part of it, for parsers: once it is open, it raises only StorageError."""
-        return io.BufferedReader(_Span(self, self.open(name), start, size), ahead)
+        span = Span(self.open(name), start, size, self.failure)
+        if span.size > ahead:
+            return io.BufferedReader(span, ahead)
+        with span:  # A parser that seeks to the end and back would make a buffer fetch it twice.
+            return io.BytesIO(span.readall())
 
     def read(self, name: str) -> bytes:
         with self.faults(), self.open(name) as file:
@@ -202,68 +176,3 @@ class Folder:
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
-
-
-class _Span(io.RawIOBase):
-    def __init__(self, folder: Folder, file: pa.NativeFile, start: int, size: int | None) -> None:
-        self._folder, self._file, self._start, self._place = folder, file, start, 0
-        rest = max(0, file.size() - start)
-        self._size = rest if size is None else min(size, rest)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._place = max(0, offset + (0, self._place, self._size)[whence])
-        return self._place
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._take(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def readall(self) -> bytes:
-        return self._take(self._size)
-
-    def close(self) -> None:
-        self._file.close()
-        super().close()
-
-    def _take(self, most: int) -> bytes:
-        if (count := min(most, self._size - self._place)) <= 0:
-            return b""
-        try:
-            data = self._file.read_at(count, self._start + self._place)
-        except OSError as error:
-            raise self._folder.failure(error) from error
-        self._place += len(data)
-        return data
-
-
-def _walk_disk(path: str, prefix: str, above: tuple[str, ...]) -> Iterator[tuple[str, int]]:
-    """pyarrow's listing fails on names that are not UTF-8, and follows links in circles."""
-    real = os.path.realpath(path)
-    if any(Path(folder).is_relative_to(real) for folder in above):
-        return
-    try:
-        entries = [entry for entry in os.scandir(path) if not is_hidden(entry.name)]
-    except PermissionError:
-        if not above:
-            raise
-        say(f"Left out {printable(path)}, which you may not read.")
-        return
-    for entry in entries:
-        try:
-            size = None if entry.is_dir() else entry.stat().st_size
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ELOOP, errno.EACCES):
-                raise
-            yield prefix + entry.name, 0  # A link to nothing, which reading it will report.
-            continue
-        if size is None:
-            yield from _walk_disk(entry.path, f"{prefix}{entry.name}/", (*above, real))
-        elif entry.is_file():
-            yield prefix + entry.name, size

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from attrdet.errors import AttrdetError, InputError, gist
-from attrdet.store.folder import Folder, is_uri
+from attrdet.store.folder import Folder
+from attrdet.store.names import is_uri
 
 Pixels = NDArray[np.uint8]
 

@@ -6,7 +6,8 @@ import unicodedata
 from collections.abc import Iterator
 
 from attrdet.errors import InputError
-from attrdet.store.folder import Folder, public
+from attrdet.store.folder import Folder
+from attrdet.store.names import public
 
 HEADER_WITHIN = 20  # Rows; a spreadsheet may have a title above its header.
 

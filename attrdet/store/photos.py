@@ -12,8 +12,9 @@ from typing import IO, NamedTuple
 from attrdet.console import say
 from attrdet.errors import InputError
 from attrdet.store import archives
-from attrdet.store.folder import Folder, printable
+from attrdet.store.folder import Folder
 from attrdet.store.images import Photo, UnreadableImage, is_image_name, read_photo
+from attrdet.store.names import printable
 
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
 ARCHIVES_AT_ONCE = 16  # On remote storage, where listing one is mostly waiting.

@@ -1,7 +1,6 @@
 """A run folder: its manifest, its plan, and a receipt for each finished shard."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -13,9 +12,10 @@ import pyarrow as pa
 from pydantic import BaseModel, ValidationError
 
 from attrdet.errors import AttrdetError, InputError
-from attrdet.recipe import SPLITS, Recipe
+from attrdet.recipe import Recipe
 from attrdet.store.folder import Folder
 from attrdet.store.lease import busy, leased
+from attrdet.store.receipt import Receipt
 
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
@@ -42,39 +42,6 @@ class Manifest(Versioned):
     photos: int
     shards: int
     id: str = ""  # New whenever the run starts afresh, so that no earlier worker's shard counts.
-
-
-class Receipt(BaseModel):
-    """What became of some photos. Receipts add up."""
-
-    photos: int = 0
-    dropped: Counter[str] = Counter()  # Photos, by reason.
-    unreadable: dict[str, str] = {}
-    splits: Counter[str] = Counter()  # Photos kept.
-    fooled: dict[str, Counter[str]] = {split: Counter() for split in SPLITS}  # Rows, by attack.
-    size: int = 0  # Bytes of Parquet.
-    sha256: str | None = None  # Of the Parquet file, if there is one.
-    run: str = ""  # The manifest's id.
-
-    @property
-    def kept(self) -> int:
-        return self.splits.total()
-
-    def drop_unreadable(self, source: str, why: str) -> None:
-        self.dropped["unreadable"] += 1
-        self.unreadable[source] = why
-
-    @staticmethod
-    def total(receipts: Iterable["Receipt"]) -> "Receipt":
-        total = Receipt()
-        for receipt in receipts:
-            total.photos += receipt.photos
-            total.size += receipt.size
-            for counts in ("dropped", "unreadable", "splits"):
-                getattr(total, counts).update(getattr(receipt, counts))
-            for split, attacks in receipt.fooled.items():
-                total.fooled[split].update(attacks)
-        return total
 
 
 def read_versioned(folder: Folder, name: str, model: type[M], newest: int) -> M:

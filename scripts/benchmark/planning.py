@@ -11,7 +11,8 @@ from attrdet.recipe import Recipe
 from attrdet.stages.planning import VictimFacts, plan_work
 from attrdet.store.folder import Folder
 from attrdet.store.plan import shards_of
-from attrdet.store.run import Receipt, Run
+from attrdet.store.receipt import Receipt
+from attrdet.store.run import Run
 
 photos, out = sys.argv[1:]
 work = plan_work(Folder.at(photos), Run(Folder.at(out)), Recipe())

@@ -31,7 +31,7 @@ from attrdet.farm.session import Session
 from attrdet.farm.sharing import modules_to_ship, read_witness, written_witness
 from attrdet.farm.slots import Slots
 from attrdet.store.folder import Folder
-from attrdet.store.run import Receipt
+from attrdet.store.receipt import Receipt
 from tests.farm.puppets import Puppet, Trick, crash, freeze, sleep, until
 from tests.helpers import ROOT, generate_here, quick_recipe, rows_of
 from tests.s3 import NO_METADATA

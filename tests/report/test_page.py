@@ -12,6 +12,7 @@ import safetensors.torch
 from attrdet.detectors import trained
 from attrdet.detectors.calibration import Calibration
 from attrdet.detectors.config import planned_detectors, read_config
+from attrdet.recipe import Training
 from attrdet.report import comparison, gallery
 from attrdet.report.differences import differences
 from attrdet.report.findings import Findings
@@ -44,7 +45,7 @@ def evaluated(tmp_path_factory):
     generate_here(photos, folder, quick_recipe(), shard_size=18)
     run = at(folder)
     (config,) = planned_detectors(run.manifest)
-    config.threshold, config.calibration = 1e6, Calibration(asked=0.005, photos=9)
+    config.threshold, config.calibration = 1e6, Calibration.on([0] * 9, 0.005)
     weights = {k: v.contiguous() for k, v in trained.build(config, CPU).state_dict().items()}
     trained.save(run.detector("default"), config, safetensors.torch.save(weights))
     epochs = [{"epoch": n, "train_loss": 1 / n, "validation_loss": 2 / n} for n in (1, 2)]
@@ -66,7 +67,7 @@ def stress(folder, **changes):
     record = Stress(
         detector="default",
         weights_digest=read_config(at(folder).detector("default")).weights_digest,
-        threshold=3,
+        threshold=1e6,
         strict_threshold=1,
         surrogate="exact",
         unseen=[trial(HOSTILE, "", 20), Trial(attack="CW", skipped="s3://key:hun/ter2@bucket")],
@@ -93,11 +94,12 @@ def test_the_verdict_names_failures_and_forgets_stress_on_other_weights(folder):
     assert "The test is small" in text
     assert "ter2" not in text
 
-    stress(folder, weights_digest="other")
-    text = text_of(folder)
-    assert "Orthogonal" not in text
-    assert "No attacker who knows the detector was tried" in text
-    assert "attrdet evaluate RUN --stress" in text
+    for change in ({"weights_digest": "other"}, {"threshold": 3}):
+        stress(folder, **change)
+        text = text_of(folder)
+        assert "Orthogonal" not in text
+        assert "No attacker who knows the detector was tried" in text
+        assert "attrdet evaluate RUN --stress" in text
 
 
 def test_curves_and_mistakes_rest_on_the_rows_that_were_measured(evaluated):
@@ -128,6 +130,13 @@ def test_the_comparison_keeps_certificates_apart_and_names_what_differs(evaluate
     named = {setting: values for setting, *values in differences(findings)}
     assert named["pgd-linf: steps"] == ["50", "5"]
     assert "pgd-linf: eps" not in named
+
+
+def test_the_page_gives_the_settings_that_training_used(folder):
+    detector = at(folder).detector("default")
+    config = read_config(detector).model_copy(update={"training": Training(batch_size=77)})
+    detector.write("config.json", config.model_dump_json().encode())
+    assert '"batch_size": 77' in text_of(folder)
 
 
 def test_without_a_default_the_validation_split_picks_the_detector(folder):

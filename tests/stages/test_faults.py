@@ -16,7 +16,8 @@ from attrdet.stages.status import status_of
 from attrdet.stages.syllabus import plan_training
 from attrdet.store.folder import Folder, StorageError
 from attrdet.store.plan import shards_of
-from attrdet.store.run import ATTEMPTS, Receipt, Run
+from attrdet.store.receipt import Receipt
+from attrdet.store.run import ATTEMPTS, Run
 from tests.helpers import CPU, generate_here, quick_recipe, rows_of, write_photos
 
 RECIPE = quick_recipe(attacks=["pgd-linf"], precision="fp32")

@@ -10,12 +10,12 @@ import pytest
 from attrdet.cli.judging import _files
 from attrdet.stages.labelling import classes_of
 from attrdet.stages.planning import plan_work
-from attrdet.store import folder
 from attrdet.store.folder import Folder
 from attrdet.store.images import UnreadableImage, encode_png, read_photo
 from attrdet.store.photos import PhotoReader, find_photos
 from attrdet.store.plan import shards_of
 from attrdet.store.run import Run
+from attrdet.store.span import Span
 from tests.archives import write_parquet, write_tar
 from tests.helpers import generate_here, quick_recipe, rows_of
 
@@ -123,13 +123,13 @@ def test_all_shards_together_read_an_archive_about_once(tmp_path, monkeypatch, k
         group = 7 if kind == "many groups" else None
         file = write_parquet(tmp_path / "a.parquet", pngs, list(range(200)), group=group)
     work = plan_work(Folder.at(tmp_path), Run(Folder.at(tmp_path / "run")), quick_recipe())
-    sizes, take = [], folder._Span._take
+    sizes, take = [], Span._take
 
     def counted(self, most):
         sizes.append(len(data := take(self, most)))
         return data
 
-    monkeypatch.setattr(folder._Span, "_take", counted)
+    monkeypatch.setattr(Span, "_take", counted)
     reader = PhotoReader(work.images, 32, "bilinear")
     for shard in shards_of(work.plan, work.pending):
         found = [NUMBERS[read().digest] for read in reader.readers(shard.entries)]
