@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import math
+import os
 import re
+import sys
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -64,6 +67,10 @@ class Lavan(Settings):
     step: Many[Positive] = (0.05,)
     steps: Count = 250
     targeted: Many[bool] = (False,)
+
+
+def patch_side(area: float, size: int) -> int:
+    return math.ceil(math.sqrt(area) * size)
 
 
 class Torchattack(Settings):
@@ -181,15 +188,19 @@ class Recipe(Settings):
         return Recipe.parse(merge(self.model_dump(), changes))
 
 
-def load_recipe(name: str) -> Recipe:
-    """A built-in recipe, or a TOML file, whose `base` may name a built-in one to start from."""
+def load_recipe(name: str, start: Recipe | None = None) -> Recipe:
+    """A built-in recipe, or a TOML file: its changes to the `base` that it names, or to `start`."""
     if name == "default":
         return Recipe()
     if name in ("paper", "demo"):
         return Recipe.parse(read_toml(Path(__file__).parent / "recipes" / f"{name}.toml"))
+    if "://" in name:  # Not quoted: it may hold keys.
+        raise InputError("A recipe cannot be a URI; give the path of a TOML file.")
     if not Path(name).is_file():
         raise InputError(f"Unknown recipe {name!r}; use default, paper or the path of a TOML file.")
     values = read_toml(Path(name))
+    if start and "base" not in values:
+        return start.changed(values)
     base = values.pop("base", "default")
     if base not in ("default", "paper"):
         raise InputError(f"Unknown base {base!r} in {name}; use default or paper.")
@@ -225,6 +236,12 @@ def slug(name: str) -> str:
 def names_code(victim: str) -> bool:
     """Whether loading this victim imports a module of the user's."""
     return bool(re.fullmatch(r"[\w.]+:\w+", victim))
+
+
+def search_working_folder() -> None:
+    """For the modules that users name. An installed command does not look there by itself."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
 
 
 def trusted_victim(stored: str, given: str | None) -> str:

@@ -1,6 +1,6 @@
 """Scores a detector through its public API on the test rows of any runs.
 
-    python -m scripts.assess RUN... [--detector DIR]
+    python -m scripts.assess RUN... [--detector DIR] [--no-harmless] [--no-speed]
 
 An attacked image counts only if it fools the detector's own victim.
 """
@@ -26,7 +26,13 @@ from attrdet.store.shards import Row
 from scripts.benchmark.measure import best_seconds, fastest_batch, print_table
 
 
-def assess(runs: list[Path], detector: Path = BUNDLED, split: str = "test") -> None:
+def assess(
+    runs: list[Path],
+    detector: Path = BUNDLED,
+    split: str = "test",
+    harmless: bool = True,
+    speed: bool = True,
+) -> None:
     judge, by_attack = Detector(detector), defaultdict[str, dict[str, Row]](dict)
     for row in _rows(runs, split):
         by_attack[row["attack"]][row["source"]] = row
@@ -39,16 +45,19 @@ def assess(runs: list[Path], detector: Path = BUNDLED, split: str = "test") -> N
             for name, rows in by_attack.items()
         ),
     )
-    photos = ((source, decode_png(row["image"]["bytes"])) for source, row in benign.items())
-    print_table(
-        ["Benign images", "Flagged", "Of"],
-        *([each.kind, each.flagged, each.images] for each in false_alarms(judge, photos)),
-    )
-    sample = [_image(row) for rows in (benign, *by_attack.values()) for row in rows.values()][::8]
-    pairs = zip(judge(sample), Detector(detector, precision="fp32")(sample), strict=True)
-    same = sum(ours.attacked == exact.attacked for ours, exact in pairs)
-    print(f"\nfp32 gives the same verdict on {same} of {len(sample)} images.")
-    _print_speed(judge, sample[:16])
+    if harmless:
+        photos = ((source, decode_png(row["image"]["bytes"])) for source, row in benign.items())
+        print_table(
+            ["Benign images", "Flagged", "Of"],
+            *([each.kind, each.flagged, each.images] for each in false_alarms(judge, photos)),
+        )
+    if speed:
+        every = [row for rows in (benign, *by_attack.values()) for row in rows.values()]
+        sample = list(map(_image, every[::6]))
+        pairs = zip(judge(sample), Detector(detector, precision="fp32")(sample), strict=True)
+        same = sum(ours.attacked == exact.attacked for ours, exact in pairs)
+        print(f"\nfp32 gives the same verdict on {same} of {len(sample)} images.")
+        _print_speed(judge, sample[:16])
 
 
 def _rows(runs: list[Path], split: str) -> Iterator[Row]:

@@ -152,6 +152,7 @@ def test_a_damaged_or_newer_detector_is_refused(done, tmp_path):
         (["run", ".", "--attack", "pgd"], "Unknown attack"),
         (["generate", ".", "--workers", "0"], "workers"),
         (["train"], "not a run"),
+        (["detect", "a.png", "--explain", "s3://key:secret@bucket"], "local folder"),
     ],
 )
 def test_a_mistake_ends_in_one_line(tmp_path, arguments, message):
@@ -180,10 +181,49 @@ def test_training_says_which_false_alarm_rate_its_photos_support(done):
 
 def test_calibrate(done, tmp_path):
     options = ("--false-alarms", 0.25, "--out", tmp_path)
-    out, _ = attrdet("calibrate", "photos", *options, cwd=done.folder)
+    (broken := done.folder / "cut.jpg").write_bytes(b"\xff\xd8\xff")
+    out, err = attrdet("calibrate", "photos", broken, *options, cwd=done.folder)
+    assert "cut.jpg" in err
     assert "25.00% false alarms on 80 benign photos" in out
     verdicts = Detector(tmp_path, TINY)(sorted((done.folder / "photos").iterdir()))
-    assert 18 <= sum(verdict.attacked for verdict in verdicts) <= 20
+    assert 10 <= sum(verdict.attacked for verdict in verdicts) <= 20
+
+
+def test_a_few_photos_never_lower_the_threshold(done, pixels):
+    detector = Detector(done.run, TINY)
+    detector.config.threshold = 1e3
+    assert detector.calibrate(pixels).supported > 0.005
+    assert detector.config.threshold == 1e3
+
+
+def test_saving_spares_another_models_weights(done, tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(b"mine")
+    with pytest.raises(InputError, match="another model"):
+        Detector(done.run, TINY).save(tmp_path)
+    assert (tmp_path / "model.safetensors").read_bytes() == b"mine"
+
+
+def test_a_callers_autocast_changes_no_verdict(done, pixels):
+    detector = Detector(done.run, TINY, device="cpu")
+    with torch.autocast("cpu"):
+        inside = detector(pixels)
+        assert detector.explain(pixels[0]).width == 896
+    assert inside == detector(pixels)
+
+
+def test_a_guard_classifies_the_image_that_it_judged(done, pixels):
+    model = Guarded(victims.tiny(), done.run)
+    assert torch.equal(model((pixels - 0.49).clamp(min=0) / 255)[0], model(pixels)[0])
+    with pytest.raises(InputError, match="N×3×32×32"):
+        model([pixels])
+
+
+def test_a_bare_train_keeps_the_last_settings(done, tmp_path):
+    run = shutil.copytree(done.run, tmp_path / "run")
+    (tmp_path / "short.toml").write_text("[training]\nepochs = 1")
+    options = (run, "--victim", TINY, "--workers", 1)
+    assert "trained anew" in attrdet("train", *options, "--recipe", tmp_path / "short.toml")[1]
+    assert "already" in attrdet("train", *options)[1]
 
 
 def test_a_guarded_classifier(done, pixels):

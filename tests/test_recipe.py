@@ -44,3 +44,9 @@ def test_flags_beat_the_defaults_file_which_beats_the_recipe(tmp_path, monkeypat
 def test_mistakes(values, message):
     with pytest.raises(InputError, match=message):
         Recipe.parse(values)
+
+
+def test_a_file_without_a_base_changes_only_what_it_names(tmp_path):
+    (file := tmp_path / "short.toml").write_text("[training]\nepochs = 5")
+    paper = load_recipe("paper")
+    assert load_recipe(str(file), paper) == paper.changed({"training": {"epochs": 5}})

@@ -44,6 +44,16 @@ def smooth():
     return tiny(nn.GELU)
 
 
+def transformer():
+    from timm.models.vision_transformer import VisionTransformer
+
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = VisionTransformer(32, 8, num_classes=10, embed_dim=32, depth=2, num_heads=2)
+    model.input_size = 32
+    return model.eval()
+
+
 class Branching(nn.Module):
     """Its control flow depends on the data, so it cannot be traced."""
 

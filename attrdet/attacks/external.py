@@ -53,7 +53,9 @@ def build(victim: Victim, settings: Torchattack) -> Any:
     arguments = dict(settings.arguments)
     if "n_classes" in kind.__init__.__code__.co_varnames:
         arguments.setdefault("n_classes", min(10, victim.traits.num_classes))
-    network = victim.network if FIXED_BUDGET.fullmatch(settings.name) else victim.fp32_network
+    # torchattacks does not scale its loss, so fp16 would lose a confident prediction's gradient.
+    fast = FIXED_BUDGET.fullmatch(settings.name) and victim.network.dtype != torch.float16
+    network = victim.network if fast else victim.fp32_network
     try:
         return kind(network, **arguments)
     except (TypeError, ValueError, AssertionError, AttributeError) as error:

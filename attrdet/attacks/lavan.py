@@ -1,6 +1,5 @@
 """LaVAN (Karmon et al.): an unbounded square patch at a random place in each image."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from attrdet.attacks.loop import Attacked, ascend, draw, generators, groups, misleading, per_image
 from attrdet.attacks.norms import to_pixels
-from attrdet.recipe import Lavan
+from attrdet.recipe import Lavan, patch_side
 from attrdet.victim import Victim, to_unit
 from attrdet.victim.windows import Reframe, Window
 
@@ -26,7 +25,7 @@ def lavan(
     victim: Victim, settings: Lavan, pixels: Tensor, classes: Tensor, seeds: Sequence[int]
 ) -> Attacked:
     size = pixels.shape[-1]
-    sides = [math.ceil(math.sqrt(area) * size) for area in draw(settings.area, seeds, "area")]
+    sides = [patch_side(area, size) for area in draw(settings.area, seeds, "area")]
     targeted = torch.tensor(draw(settings.targeted, seeds, "targeted"), device=victim.device)
     step = per_image(torch.tensor(draw(settings.step, seeds, "step"), device=victim.device))
     boxes = torch.empty(len(pixels), 4, dtype=torch.long)

@@ -45,4 +45,7 @@ def unexplained(detail: Tensor) -> Tensor:
 
 
 def _mix(matrix: Tensor, images: Tensor) -> Tensor:
-    return (matrix.to(images.device) @ images.flatten(2)).view(images.shape)
+    """Not a matrix product, which a host program may have told torch to do in fewer bits."""
+    weights, channels = matrix.to(images.device)[:, :, None, None].unbind(1), images.split(1, 1)
+    mixed = channels[0] * weights[0]
+    return mixed.addcmul_(channels[1], weights[1]).addcmul_(channels[2], weights[2])

@@ -3,7 +3,6 @@
 import signal
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -136,7 +135,7 @@ def detect(
         bool, typer.Option("--repair", help="Mask or purify flagged images, and classify again.")
     ] = False,
     explain: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write a picture of each verdict here.")
+        str | None, typer.Option(metavar="DIR", help="Write a picture of each verdict here.")
     ] = None,
     fail_on_attack: Annotated[
         bool, typer.Option("--fail-on-attack", help="Exit with 3 if any image is attacked.")

@@ -14,9 +14,9 @@ def evaluate(options: Options, session: Session) -> None:
     from attrdet.stages.stress import PHOTOS
 
     run = Run(Folder.at(options.out))
-    photos = (options.stress_photos or PHOTOS) if options.stress else 0
+    photos = options.stress_photos or (PHOTOS if options.stress else 0)
     metrics = evaluate(session, run, options.workers, options.victim, options.rivals, photos)
     print(f"\n{tables(metrics)}")
-    if options.stress:
+    if photos:
         print(f"\n{stress_tables(Stress.model_validate_json(run.folder.read(STRESS)))}")
     print(f"\nThe report: {run.folder}/{PAGE}", flush=True)

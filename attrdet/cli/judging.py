@@ -21,9 +21,11 @@ if TYPE_CHECKING:
 
 
 def detect(
-    options: Options, paths: list[str], as_json: bool, repair: bool, explain: Path | None
+    options: Options, paths: list[str], as_json: bool, repair: bool, explain: str | None
 ) -> tuple[int, int]:
     """Returns how many files were attacked, and how many were unreadable."""
+    if explain and is_uri(explain):
+        raise InputError("--explain writes to a local folder; give it a path.")
     files = [file for path in paths for file in _files(path)]
     detector = _open(_choose(options), options)
     from attrdet.stages.detect import Failure
@@ -38,7 +40,7 @@ def detect(
             if not repair:
                 del fields["repaired_class"]
             if explain:
-                fields["explanation"] = str(_unused(explain, Path(shown).stem))
+                fields["explanation"] = str(_unused(Path(explain), Path(shown).stem))
                 detector.explain(file, result).save(fields["explanation"])
         print(json.dumps(fields) if as_json else f"{printable(shown)}: {result}", flush=True)
     return attacked, failed

@@ -67,7 +67,7 @@ Stress = Annotated[
     Option("--stress", help="Try unseen, weak and adaptive attacks too.", show_default=False),
 ]
 StressPhotos = Annotated[
-    int | None, _text("--stress-photos", "N", "How many photos --stress attacks. Default: 50.")
+    int | None, _text("--stress-photos", "N", "--stress, on N photos instead of 50.")
 ]
 Paths = Annotated[list[str], Argument(help="Image files, or folders of them.")]
 DetectorFolder = Annotated[
@@ -131,7 +131,9 @@ class Options(Settings):
     def for_training(self, recipe: Recipe) -> Recipe:
         """A run's recipe with the training settings that were asked for now."""
         if self.recipe:
-            recipe = recipe.model_copy(update={"training": load_recipe(self.recipe).training})
+            recipe = recipe.model_copy(
+                update={"training": load_recipe(self.recipe, recipe).training}
+            )
         recipe = recipe.changed(
             {"training": self.model_dump(include={"epochs", "architecture", "false_alarms"})}
         )

@@ -7,6 +7,7 @@ from attrdet.cli.evaluating import evaluate
 from attrdet.cli.options import Options
 from attrdet.errors import InputError
 from attrdet.farm.session import Session
+from attrdet.recipe import Recipe
 from attrdet.stages.status import describe_generation, require_photos, status_of
 from attrdet.store.folder import Folder
 from attrdet.store.run import Run
@@ -32,17 +33,19 @@ def generate(options: Options, session: Session) -> None:
     require_photos(status)
 
 
-def train(options: Options, session: Session) -> None:
+def train(options: Options, session: Session, recipe: Recipe | None = None) -> None:
     from attrdet.detectors.config import read_config
     from attrdet.farm.train import train
     from attrdet.stages.syllabus import plan_training
 
     run = _run(options)
-    recipe = options.for_training(run.manifest.recipe)
+    recipe = recipe or options.for_training(run.manifest.recipe)
     with run.locked():
         syllabus = plan_training(run, recipe, options.victim)
         share_victim(session, syllabus.victim)
         train(session, syllabus, options.workers)
+        if recipe != run.manifest.recipe:  # Else a bare `train` would go back to the old settings.
+            run.write_manifest(run.manifest.model_copy(update={"recipe": recipe}))
     for planned in syllabus.detectors:
         folder = run.detector(planned.name)
         config = read_config(folder)
@@ -54,8 +57,9 @@ def train(options: Options, session: Session) -> None:
 def everything(options: Options, session: Session) -> None:
     generate(options, session)
     # The user has named the victim, if only through a recipe.
-    options = options.model_copy(update={"victim": options.new_recipe().victim})
-    train(options, session)
+    recipe = options.new_recipe()
+    options = options.model_copy(update={"victim": recipe.victim})
+    train(options, session, recipe if options.recipe else None)
     evaluate(options, session)
 
 

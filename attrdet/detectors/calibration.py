@@ -36,3 +36,10 @@ def threshold_for(scores: Sequence[float], rate: float) -> float:
     """With too few scores for `rate`: above them all, and never below even odds."""
     ordered, rank = sorted(scores, reverse=True), math.floor(rate * (len(scores) + 1) + 1e-9)
     return ordered[min(rank, len(ordered)) - 1] if rank else max([0.0, *ordered[:1]])
+
+
+def tolerant_threshold(clean: Sequence[float], changed: Sequence[float], rate: float) -> float:
+    """For `rate` on clean photos, and for no more than twice that on harmlessly changed ones."""
+    return max(
+        threshold_for(clean, rate), threshold_for(changed, 2 * rate) if changed else -math.inf
+    )

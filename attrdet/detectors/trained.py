@@ -50,12 +50,12 @@ class Trained:
         self.design.load_state_dict(safetensors.torch.load(weights))
 
     def save(self, folder: Folder) -> None:
-        """Over itself, or into a folder that holds no detector."""
-        if (
+        """Over itself, or into a folder that holds no model."""
+        if (folder.exists(WEIGHTS) and folder.read(WEIGHTS) != self._weights) or (
             folder.exists(CONFIG)
             and read_config(folder).weights_digest != self.config.weights_digest
         ):
-            raise InputError(f"{folder} holds another detector; choose another folder.")
+            raise InputError(f"{folder} holds another model; choose another folder.")
         save(folder, self.config, self._weights)
 
     def examine(self, victim: VictimSource, pictures: Tensor) -> Findings:

@@ -5,7 +5,6 @@ import json
 import os
 import site
 import socket
-import sys
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import attrdet
 from attrdet.errors import AttrdetError, InputError
-from attrdet.recipe import names_code
+from attrdet.recipe import names_code, search_working_folder
 from attrdet.store.folder import Folder
 
 
@@ -65,8 +64,7 @@ def modules_to_ship(names: Iterable[str]) -> list[str]:
 
 def _source(top: str) -> str | None:
     """Found without importing it. Installed packages are the nodes' own business."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    search_working_folder()
     if (spec := importlib.util.find_spec(top)) is None:
         return None
     path = Path(next(iter(spec.submodule_search_locations or ()), spec.origin or ""))

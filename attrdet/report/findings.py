@@ -15,9 +15,9 @@ from attrdet.recipe import BENIGN
 from attrdet.report.metrics import Result
 from attrdet.report.stress import STRESS, Stress
 from attrdet.store.receipt import Receipt
-from attrdet.store.run import Run
+from attrdet.store.run import METRICS, Run
 
-METRICS, SCORES = "report/metrics.json", "report/scores.parquet"
+SCORES = "report/scores.parquet"
 COLUMNS = pa.schema(
     dict.fromkeys(("detector", "source", "attack", "fitted_for"), pa.string())
     | {"score": pa.float64()}

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -13,18 +14,22 @@ from PIL import Image
 from torch import Tensor, nn
 
 from attrdet.attributions import heatmaps
+from attrdet.console import say
 from attrdet.detectors import trained
-from attrdet.detectors.calibration import Calibration, threshold_for
+from attrdet.detectors.calibration import Calibration, tolerant_threshold
 from attrdet.detectors.config import BUNDLED, locate
+from attrdet.detectors.harmless import change_harmlessly
 from attrdet.detectors.repair import repaired_class
 from attrdet.errors import InputError
 from attrdet.recipe import Attribution, Recipe, Training, trusted_victim
 from attrdet.report.explanation import explanation
+from attrdet.seeds import derive
 from attrdet.stages.batching import batched, chunk_size, stack
 from attrdet.stages.sources import Images, Source, sources_of
 from attrdet.store.folder import Folder
-from attrdet.store.images import Photo, UnreadableImage, read_photo
-from attrdet.victim import Victim, to_unit
+from attrdet.store.images import Photo, UnreadableImage, read_photo, to_image
+from attrdet.store.names import public
+from attrdet.victim import Victim
 from attrdet.victim.hardware import default_device
 from attrdet.victim.loading import load_classifier, prepare
 
@@ -92,49 +97,72 @@ class Detector:
 
     def stream(self, images: Images, repair: bool = False) -> Iterator[Verdict | Failure]:
         """The same, in order and as they come; an unreadable file does not stop the others."""
-        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            for sources in batched(sources_of(images), chunk_size(self.device)):
-                loaded = list(threads.map(self._read, sources))
-                photos = [each for each in loaded if not isinstance(each, Failure)]
+        for loaded in self._batches(images):
+            photos = [each for each in loaded if not isinstance(each, Failure)]
+            with self._own_modes():
                 verdicts = iter(self._judge(photos, repair) if photos else ())
-                for each in loaded:
-                    yield each if isinstance(each, Failure) else next(verdicts)
+            for each in loaded:
+                yield each if isinstance(each, Failure) else next(verdicts)
 
-    def explain(self, image: Source, verdict: Verdict | None = None) -> Image.Image:
+    def explain(self, image: Source | Tensor, verdict: Verdict | None = None) -> Image.Image:
         """A picture of the image beside its attribution, with the patch's box."""
-        _, photo = _unless_failed(self._read(image))
+        if len(sources := list(sources_of(image))) != 1:
+            raise InputError(f"explain takes one image, not {len(sources)}; call it for each.")
+        _, photo = _unless_failed(self._read(sources[0]))
         verdict, method = verdict or self(image)[0], self.config.attribution or "detail"
-        maps = heatmaps(
-            self.victim,
-            [method],
-            self.config.attribution_settings or Attribution(),
-            stack([photo.pixels], self.device),
-            torch.tensor([verdict.predicted_class], device=self.device),
-        )
+        with self._own_modes():
+            maps = heatmaps(
+                self.victim,
+                [method],
+                self.config.attribution_settings or Attribution(),
+                stack([photo.pixels], self.device),
+                torch.tensor([verdict.predicted_class], device=self.device),
+            )
         return explanation(photo, maps[method][0].cpu().numpy(), verdict.box, str(verdict))
 
     def calibrate(self, benign: Images, false_alarms: float = 0.005) -> Calibration:
         """Moves the threshold to suit `benign` photos that the detector was not trained on."""
         rate = Training.parse({"false_alarms": false_alarms}).false_alarms
-        if not (scores := [verdict.score for verdict in self(benign)]):
+        clean: list[float] = []
+        changed: list[float] = []
+        for loaded in self._batches(benign):
+            for failure in (each for each in loaded if isinstance(each, Failure)):
+                say(f"Left out {failure.path or 'an image'}, which is {failure}.")
+            photos = [each[1] for each in loaded if not isinstance(each, Failure)]
+            clean += [verdict.score for verdict in self(to_image(p.pixels) for p in photos)]
+            if self.design.harmless_copies:
+                changed += [verdict.score for verdict in self(map(_changed, photos))]
+        if not clean:
             raise InputError("There is no photo to calibrate on; pass some benign ones.")
-        self.config.threshold = threshold_for(scores, rate)
-        self.config.calibration = Calibration.on(scores, rate)
-        return self.config.calibration
+        self.config.calibration = calibration = Calibration.on(clean, rate)
+        # Too few photos can show that a threshold is too low, but not that it is too high.
+        floor = self.config.threshold if calibration.supported > rate else -math.inf
+        self.config.threshold = max(floor, tolerant_threshold(clean, changed, rate))
+        return calibration
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         self._trained.save(Folder.at(folder))
 
+    def _batches(self, images: Images) -> Iterator[list[tuple[str | None, Photo] | Failure]]:
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            for sources in batched(sources_of(images), chunk_size(self.device)):
+                yield list(threads.map(self._read, sources))
+
     def _read(self, source: Source) -> tuple[str | None, Photo] | Failure:
         file = source if isinstance(source, Image.Image) else os.fspath(source)
-        path, traits = file if isinstance(file, str) else None, self.victim.traits
+        path, traits = public(file) if isinstance(file, str) else None, self.victim.traits
         try:
             return path, read_photo(file, traits.size, traits.interpolation)
         except UnreadableImage as error:
             return Failure(path, str(error))
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
+    @contextmanager
+    def _own_modes(self) -> Iterator[None]:
+        """A caller's autocast would round away the detail that the detector looks at."""
+        plain = torch.autocast(self.device.type, enabled=False)
+        with plain, torch.inference_mode(False), torch.no_grad():
+            yield
+
     def _judge(self, photos: list[tuple[str | None, Photo]], repair: bool) -> list[Verdict]:
         victim, detector = self.victim, self._trained
         pixels = stack((photo.pixels for _, photo in photos), victim.device)
@@ -154,21 +182,10 @@ class Detector:
         return verdicts
 
 
-class Guarded(nn.Module):
-    """A classifier that returns its logits together with a verdict on each image."""
-
-    def __init__(self, classifier: nn.Module, detector: str | os.PathLike[str] = BUNDLED) -> None:
-        super().__init__()
-        device = next((parameter.device for parameter in classifier.parameters()), None)
-        self.detector = Detector(detector, classifier, device=device)
-
-    def forward(self, images: Tensor) -> tuple[Tensor, list[Verdict]]:
-        """`images` are N×3×H×W at the classifier's input size, unnormalised."""
-        victim, verdicts = self.detector.victim, self.detector(images)
-        if images.shape[1:] != (3, victim.traits.size, victim.traits.size):
-            raise InputError(f"Pass a batch at the classifier's size, {victim.traits.size} pixels.")
-        images = to_unit(images) if images.dtype == torch.uint8 else images.float()
-        return victim.fp32_network(images.to(victim.device)), verdicts
+def _changed(photo: Photo) -> Image.Image:
+    """One of the harmless copies that training makes."""
+    seed = derive(photo.digest)
+    return to_image(change_harmlessly(photo.pixels, seed, seed % 3))
 
 
 def _unless_failed(result: T | Failure) -> T:

@@ -14,12 +14,13 @@ from attrdet.detectors.config import DetectorConfig, read_config
 from attrdet.detectors.rivals import RIVALS, choose
 from attrdet.errors import InputError
 from attrdet.recipe import names_code, trusted_victim
+from attrdet.report.findings import COLUMNS, SCORES
 from attrdet.report.metrics import Metrics, aggregate, rival_results, rival_scores, rival_summary
 from attrdet.report.page import write_page
 from attrdet.stages.contest import Contest
 from attrdet.stages.stress import StressTest
 from attrdet.stages.tasks import Score, Task, TimeHeatmaps
-from attrdet.store.run import Run
+from attrdet.store.run import METRICS, Run
 from attrdet.store.shards import Row
 
 if TYPE_CHECKING:
@@ -28,14 +29,6 @@ if TYPE_CHECKING:
 # Given the victim's name and tasks: each task, in any order, with what
 # `Evaluator(run, victim, device).work(task)` yields.
 RunTasks = Callable[[str | None, Sequence[Task]], Iterable[tuple[Task, Any]]]
-
-SCORES = pa.schema(
-    [
-        *((name, pa.string()) for name in ("detector", "source", "attack")),
-        ("score", pa.float64()),
-        ("fitted_for", pa.string()),
-    ]
-)
 
 
 def evaluate(
@@ -80,9 +73,9 @@ def evaluate(
         }
         scored += [row for outcome in outcomes for row in rival_scores(outcome, recipe.attacks)]
         sink = pa.BufferOutputStream()
-        pq.write_table(pa.Table.from_pylist(scored, SCORES), sink)
-        run.folder.write("report/scores.parquet", sink.getvalue())
-        run.folder.write("report/metrics.json", json.dumps(metrics, indent=2).encode())
+        pq.write_table(pa.Table.from_pylist(scored, COLUMNS), sink)
+        run.folder.write(SCORES, sink.getvalue())
+        run.folder.write(METRICS, json.dumps(metrics, indent=2).encode())
         if trials:
             for strain, found in _perform("stress", run_tasks, victim, trials.pending()):
                 trials.record(strain, found)

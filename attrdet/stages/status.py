@@ -5,7 +5,7 @@ from typing import Any
 from attrdet.errors import InputError
 from attrdet.recipe import SPLITS
 from attrdet.store.receipt import Receipt
-from attrdet.store.run import Run
+from attrdet.store.run import METRICS, Run
 
 NAMED = 10  # Unreadable photos listed in the text; the JSON has them all.
 
@@ -29,7 +29,7 @@ def status_of(run: Run) -> dict[str, Any]:
             for attack in manifest.recipe.attacks
         },
         "detectors": run.detector_names(),
-        "evaluated": run.folder.exists("report/metrics.json"),
+        "evaluated": run.folder.exists(METRICS),
     }
 
 

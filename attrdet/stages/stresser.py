@@ -17,7 +17,7 @@ from attrdet.attacks.loop import ascend, misleading
 from attrdet.attacks.norms import Linf
 from attrdet.detectors.harmless import CHANGES
 from attrdet.detectors.surrogate import surrogate
-from attrdet.recipe import Recipe
+from attrdet.recipe import Recipe, patch_side
 from attrdet.report.metrics import measure
 from attrdet.report.stress import Alarms, Trial
 from attrdet.seeds import derive
@@ -135,7 +135,7 @@ class Stresser:
         radius = torch.full_like(images, (eps or 0) / 255)
         if eps is None:
             size = images.shape[-1]
-            side = math.ceil(math.sqrt(PATCH_AREA) * size)
+            side = patch_side(PATCH_AREA, size)
             for each, seed in zip(radius, self.seeds, strict=True):
                 top, left = np.random.default_rng(seed).integers(size - side + 1, size=2)
                 each[:, top : top + side, left : left + side] = 1

@@ -11,6 +11,8 @@ from attrdet.store.receipt import Receipt
 from attrdet.store.run import Run
 from attrdet.store.shards import Row, read_rows
 
+SHARE = 8  # The fewest examples of a full batch that a rank gets.
+
 
 @dataclass(frozen=True)
 class Syllabus:
@@ -19,7 +21,7 @@ class Syllabus:
     victim: str | None  # None where no detector needs it.
     shards: list[int]
     detectors: list[DetectorConfig]
-    most_ranks: int  # So that each has two examples of every batch.
+    most_ranks: int  # So that batch norm sees enough examples on each.
 
     def rows(self, split: Split, attack: str | None, picture: str | None) -> Iterator[Row]:
         for index in self.shards:
@@ -46,6 +48,8 @@ def plan_training(run: Run, recipe: Recipe, victim: str | None = None) -> Syllab
         config.training = recipe.training
         folder = run.detector(config.name)
         if not folder.exists(CONFIG) or read_config(folder).fingerprint != config.fingerprint:
+            if folder.exists(CONFIG):
+                say(f"The data or the training settings have changed, so {folder} is trained anew.")
             detectors.append(config)
             examples.append(counts["train"] + 1)
     if len(lacks) == len(planned):
@@ -54,4 +58,5 @@ def plan_training(run: Run, recipe: Recipe, victim: str | None = None) -> Syllab
         say(f"Not trained: {lack}.")
     needed = any(config.design == "default" for config in detectors)
     name = trusted_victim(recipe.victim, victim) if needed else None
-    return Syllabus(run, recipe, name, list(sizes), detectors, min(examples) // 2)
+    most_ranks = min(min(examples) // 2, max(1, recipe.training.batch_size // SHARE))
+    return Syllabus(run, recipe, name, list(sizes), detectors, most_ranks)

@@ -14,7 +14,7 @@ import torch
 
 from attrdet.detectors import trained
 from attrdet.detectors.base import VictimSource
-from attrdet.detectors.calibration import Calibration, threshold_for
+from attrdet.detectors.calibration import Calibration, tolerant_threshold
 from attrdet.detectors.config import CONFIG, DetectorConfig, read_config
 from attrdet.errors import InputError
 from attrdet.recipe import Split
@@ -109,10 +109,9 @@ def _train(
 
 
 def calibrate(config: DetectorConfig, validation: Scored, rate: float) -> None:
-    """For `rate` on clean photos, and for no more than twice that on harmlessly changed ones."""
     clean = validation.scores[~validation.attacked & ~validation.changed].tolist()
     changed = validation.scores[validation.changed].tolist()
-    config.threshold = max(threshold_for(clean, rate), threshold_for(changed, 2 * rate))
+    config.threshold = tolerant_threshold(clean, changed, rate)
     config.calibration = Calibration.on(clean, rate)
 
 

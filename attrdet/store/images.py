@@ -35,6 +35,9 @@ UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
+# Pillow remarks on odd tags and palettes. `catch_warnings` is not safe in the threads that decode.
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
+
 
 class UnreadableImage(InputError):
     pass
@@ -55,11 +58,10 @@ def is_image_name(name: str) -> bool:
 def read_photo(source: IO[bytes] | str | Image.Image, size: int, interpolation: str) -> Photo:
     """The whole photo, upright and squeezed to size×size. One of that size is left as it is."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            if isinstance(source, Image.Image):
-                return _convert(source, size, interpolation)
-            with _opened(source) as file, Image.open(file, formats=FORMATS) as image:
-                return _convert(image, size, interpolation)
+        if isinstance(source, Image.Image):
+            return _convert(source, size, interpolation)
+        with _opened(source) as file, Image.open(file, formats=FORMATS) as image:
+            return _convert(image, size, interpolation)
     except (AttrdetError, MemoryError):  # The storage's or the machine's fault, not the photo's.
         raise
     except Image.DecompressionBombError as error:

@@ -20,6 +20,7 @@ from attrdet.store.receipt import Receipt
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
 PLAN = "plan.parquet"
+METRICS = "report/metrics.json"
 
 ATTEMPTS = ".attempts"
 READERS = 16

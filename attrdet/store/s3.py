@@ -71,7 +71,10 @@ def open_uri(uri: str) -> tuple[S3, str]:
         options.setdefault("region", _setting("AWS_REGION", "AWS_DEFAULT_REGION") or "us-east-1")
     elif "region" not in options:
         options["region"] = _region_of(bucket)
-    return _connect(tuple(sorted(options.items()))), parts["root"].rstrip("/").replace("%3F", "?")
+    if options.get("scheme", "https") not in ("http", "https"):
+        raise InputError("An S3 endpoint's scheme is http or https; use one of those.")
+    root = re.sub("/+", "/", parts["root"]).rstrip("/")
+    return _connect(tuple(sorted(options.items()))), root.replace("%3F", "?")
 
 
 def advice(error: OSError) -> str:

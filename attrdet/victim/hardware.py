@@ -26,7 +26,7 @@ def dtypes(device: torch.device, precision: Precision) -> list[torch.dtype]:
 def batch_size(device: torch.device, size: int) -> int:
     """A first guess at the images per gradient pass; running out of memory halves it."""
     scale = (224 / size) ** 2
-    if device.type == "cpu":
+    if device.type != "cuda":
         return max(1, min(64, round(8 * scale)))
     free, _ = torch.cuda.mem_get_info(device)
     per_image = 150 * 2**20 / scale  # ResNet101's fp32 activations, with room to spare.

@@ -2,8 +2,6 @@
 
 import hashlib
 import importlib
-import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from attrdet.errors import InputError, gist
-from attrdet.recipe import names_code
+from attrdet.recipe import names_code, search_working_folder
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 WEIGHTS = "model.safetensors"
@@ -100,8 +98,7 @@ def _digest(model: nn.Module) -> str:
 
 def _from_code(name: str) -> nn.Module:
     module, _, function = name.partition(":")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    search_working_folder()
     try:
         factory = getattr(importlib.import_module(module), function)
     except (ImportError, AttributeError) as error:
@@ -118,6 +115,8 @@ def _from_code(name: str) -> nn.Module:
 def _from_timm(name: str) -> nn.Module:
     import timm
 
+    if "://" in name:  # Not quoted: it may hold keys.
+        raise InputError("A victim cannot be a URI; copy its folder to a shared filesystem.")
     if local := Path(name).is_dir():
         if not all(Path(name, file).is_file() for file in ("config.json", WEIGHTS)):
             raise InputError(

@@ -2,12 +2,14 @@
 
 import json
 
+import numpy as np
 import pytest
 import skimage.data
 from PIL import Image
 
 from attrdet import Detector
 from attrdet.attacks import attack
+from attrdet.detectors.harmless import CHANGES
 from attrdet.recipe import ATTACKS
 from attrdet.stages.detect import _rescale
 from attrdet.store.images import read_photo, to_image
@@ -40,8 +42,16 @@ def test_benign_photos_pass_and_keep_their_class(detector, clean):
 
 @pytest.mark.parametrize("name", ["pgd-linf", "pgd-l2"])
 def test_pixel_attacks_are_flagged(detector, clean, name):
-    for verdict in detector(attacked(detector, clean, name, steps=(20,)).pixels):
+    verdicts = detector(attacked(detector, clean, name, steps=(20,)).pixels, repair=True)
+    for verdict in verdicts:
         assert (verdict.attacked, verdict.box) == (True, None)
+        assert verdict.repaired_class != verdict.predicted_class
+
+
+def test_harmless_changes_pass_in_either_precision(detector, clean):
+    images = [change(to_image(clean[1].numpy()), np.random.default_rng(0)) for change in CHANGES]
+    for judge in (detector, Detector(precision="fp32", device="cpu")):
+        assert not any(verdict.attacked for verdict in judge(images))
 
 
 def test_a_patch_is_boxed_repaired_and_explained(detector, clean, tmp_path):

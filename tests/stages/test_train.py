@@ -11,6 +11,7 @@ from attrdet.detectors.base import Design, Findings
 from attrdet.detectors.config import read_config
 from attrdet.errors import InputError
 from attrdet.recipe import Training
+from attrdet.stages.evaluate import evaluate_in_process
 from attrdet.stages.examples import Examples
 from attrdet.stages.ranks import Ranks
 from attrdet.stages.syllabus import plan_training
@@ -108,6 +109,14 @@ def test_resuming_gives_the_weights_of_an_unbroken_training(run, tmp_path):
 def test_a_run_alone_cannot_make_training_import_code(run):
     with pytest.raises(InputError, match=f"--victim {TINY}"):
         plan_training(run, run.manifest.recipe)
+
+
+def test_a_detector_for_a_vision_transformer(photos, tmp_path):
+    victim = "tests.victims:transformer"
+    strong = {"pgd-linf": {"eps": 32 / 255, "step": 8 / 255, "targeted": False}}
+    run = generate_here(photos, tmp_path, quick_recipe(victim=victim, attack_settings=strong)).run
+    train_detectors(plan_training(run, run.manifest.recipe, victim), Ranks(CPU), lambda *_: 0, None)
+    assert evaluate_in_process(run, victim, CPU)["results"][0]["auroc"] > 0.8
 
 
 def test_too_few_photos(photos, tmp_path):

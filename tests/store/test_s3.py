@@ -92,7 +92,7 @@ def test_every_stage_reads_and_writes_s3(s3, photos, tmp_path, capfd):
     s3.upload(tmp_path / "new", "new")
     options = Options(detector=s3.full_uri("trained"), victim=TINY)
     capfd.readouterr()
-    judging.calibrate(options, [s3.full_uri("new")], None)
+    judging.calibrate(options, [s3.full_uri("new"), s3.full_uri("new//none.png")], None)
     assert read_config(run.detector("default")).calibration.photos == 2
     paths = [s3.full_uri("new"), s3.full_uri("new/none.png"), str(tmp_path / "new/000.png")]
     assert judging.detect(options, paths, True, False, None)[1] == 1

@@ -8,7 +8,7 @@ from pathlib import Path
 from attrdet.errors import InputError
 from attrdet.recipe import fingerprint, names_code
 from attrdet.store.folder import Folder
-from attrdet.store.names import is_uri
+from attrdet.store.names import is_uri, public
 
 RIVALS = {
     "ml-loo": "ml_loo:LeaveOneOut",
@@ -53,7 +53,7 @@ def choose(names: str | None) -> list[Choice]:
             chosen[entry] = Choice(entry, uuid.uuid4().hex)
         else:
             raise InputError(
-                f"Unknown rival {entry!r}; use all, {', '.join(RIVALS)} or module:function."
+                f"Unknown rival {public(entry)!r}; use all, {', '.join(RIVALS)} or module:function."
             )
     return list(chosen.values())
 

@@ -1,8 +1,6 @@
 """From a rival's name to the rival, be it ours or a user's `module:function`."""
 
-import os
 import pkgutil
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,14 +11,13 @@ from attrdet.detectors.base import VictimSource
 from attrdet.detectors.rivals import Choice
 from attrdet.detectors.rivals.base import Candidate, Features, Pairs, Rival
 from attrdet.errors import InputError, gist
-from attrdet.recipe import AttackSettings
+from attrdet.recipe import AttackSettings, search_working_folder
 
 
 def build(
     choice: Choice, victim: VictimSource, size: int, attacks: Mapping[str, AttackSettings]
 ) -> Rival:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    search_working_folder()
     try:
         found = pkgutil.resolve_name(choice.location)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from attrdet.detectors.rivals import bagnet, read_weights
 from attrdet.detectors.rivals.base import Candidate, Features, Pairs, Rival, patches_only
-from attrdet.recipe import AttackSettings, Lavan
+from attrdet.recipe import AttackSettings, Lavan, patch_side
 
 CROPS = 7  # A side.
 ANSWERS = ("local model", "victim")
@@ -47,7 +47,7 @@ class PatchGuard(Rival):
         """The most cells a side that the attack's largest patch can reach."""
         assert isinstance(attack, Lavan)
         field, stride, _ = self.geometry
-        patch = math.ceil(math.sqrt(max(attack.area)) * self.size)
+        patch = patch_side(max(attack.area), self.size)
         return math.ceil((patch + field - 1) / stride)
 
     def objection(self, attack: AttackSettings) -> str | None:
