@@ -54,10 +54,12 @@ def assess(
     if speed:
         every = [row for rows in (benign, *by_attack.values()) for row in rows.values()]
         sample = list(map(_image, every[::6]))
-        pairs = zip(judge(sample), Detector(detector, precision="fp32")(sample), strict=True)
-        same = sum(ours.attacked == exact.attacked for ours, exact in pairs)
-        print(f"\nfp32 gives the same verdict on {same} of {len(sample)} images.")
-        _print_speed(judge, sample[:16])
+        exact = Detector(detector, precision="fp32")
+        pairs = list(zip(judge(sample), exact(sample), strict=True))
+        for field in ("attacked", "predicted_class"):
+            same = sum(getattr(a, field) == getattr(b, field) for a, b in pairs)
+            print(f"fp32 agrees on `{field}` for {same} of {len(sample)} images.")
+        _print_speed(judge, sample[:32])
 
 
 def _rows(runs: list[Path], split: str) -> Iterator[Row]:

@@ -18,6 +18,7 @@ VictimSource = Callable[[], Victim]  # Called only by the designs that need the 
 class Findings:
     scores: Tensor  # The log-odds of an attack.
     boxes: Tensor | None = None  # N×4 in the victim's pixels; empty where there is no patch.
+    classes: Tensor | None = None  # The victim's, as far as making the inputs has shown them.
 
 
 class Standardise(nn.Module):
@@ -52,7 +53,7 @@ class Design(nn.Module, ABC):
         super().__init__()
         self.standardise = nn.ModuleDict({name: Standardise(n) for name, n in channels.items()})
 
-    def pictures(self, victim: Victim, pixels: Tensor, classes: Tensor) -> Tensor:
+    def pictures(self, victim: Victim, pixels: Tensor) -> Tensor:
         """What `column` would hold for these images."""
         return pixels
 

@@ -38,7 +38,8 @@ class DetailDetector(Design):
     def forward(self, inputs: Inputs) -> Findings:
         pixel, patch, cells = self._assess(inputs)
         patched = patch > pixel.clamp(max=0)
-        return Findings(pixel.maximum(patch), _box(cells, self.size) * patched[:, None])
+        boxes = _box(cells, self.size) * patched[:, None]
+        return Findings(pixel.maximum(patch), boxes, inputs.get("classes"))
 
     def loss(self, batch: Inputs) -> Tensor:
         patched, axes = batch["box"].any(1), [a for a in (-1, -2) if torch.rand(()) < 0.5]

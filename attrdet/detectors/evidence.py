@@ -13,7 +13,7 @@ CHANNELS = {"residual": 3, "attribution": 6, "alignment": 14, "response": 9}
 
 
 def evidence(victim: Victim, pixels: Tensor) -> dict[str, Tensor]:
-    """Four inputs for each image, in the types that they are stored in. See `measure`."""
+    """The four inputs of `measure` in the types that they are stored in, and the clear classes."""
 
     def compute(pixels: Tensor) -> dict[str, Tensor]:
         images = to_unit(pixels)
@@ -22,10 +22,11 @@ def evidence(victim: Victim, pixels: Tensor) -> dict[str, Tensor]:
         return found | {
             "residual": found["residual"].round().to(torch.int8),
             "attribution": found["attribution"].half(),
+            "classes": victim.network.clear_classes(logits),
         }
 
     parts = victim.per_batch(lambda x: victim.finite(lambda: compute(x)), pixels)
-    return {name: torch.cat([part[name] for part in parts]) for name in CHANNELS}
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
 def trace(network: torch.nn.Module, denoised: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:

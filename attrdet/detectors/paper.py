@@ -22,8 +22,8 @@ class HeatmapClassifier(Design):
         self.body = _backbone(config.architecture, config.image_size)
         self.head = nn.Linear(self.body.head_hidden_size, 2)
 
-    def pictures(self, victim: Victim, pixels: Tensor, classes: Tensor) -> Tensor:
-        maps = heatmaps(victim, [self.attribution], self.settings, pixels, classes)
+    def pictures(self, victim: Victim, pixels: Tensor) -> Tensor:
+        maps = heatmaps(victim, [self.attribution], self.settings, pixels, victim.predict(pixels))
         return maps[self.attribution]
 
     def inputs(self, victim: VictimSource, pictures: Tensor) -> Inputs:

@@ -15,7 +15,7 @@ MARGIN = 2  # Pixels masked beyond the box, whose edges are known to about that.
 def repaired_class(victim: Victim, pixels: Pixels, box: list[int] | None) -> int:
     versions = [_masked(pixels, box)] if box else _purified(pixels)
     images = to_unit(torch.from_numpy(np.stack(versions)).to(victim.device))
-    return int(victim.fp32_network(images).log_softmax(1).mean(0).argmax())
+    return int(victim.logits(images).log_softmax(1).mean(0).argmax())
 
 
 def _masked(pixels: Pixels, box: list[int]) -> Pixels:

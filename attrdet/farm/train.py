@@ -17,6 +17,8 @@ def train(session: Session, syllabus: Syllabus, workers: int | None) -> None:
     if not syllabus.detectors:
         say("Every detector is trained already.")
         return
+    if old := sorted({c.name for c in syllabus.detectors} & {*syllabus.run.detector_names()}):
+        say(f"The data or the settings have changed, so {', '.join(old)} will be trained anew.")
     settings = syllabus.recipe.training
     ask_for_slots = partial(session.slots, workers or settings.ranks, syllabus.most_ranks)
     slots = ask_for_slots()

@@ -89,7 +89,7 @@ class Detector:
         else:
             loaded = load_classifier(trusted_victim(config.victim, victim), config.image_size)
         self.victim = Victim(*loaded, bits, self.device).expect(config.victim_digest)
-        _ = self.victim.fp32_network  # Tuned now, so that the first verdict is fast too.
+        _ = self.victim.network  # Tuned now, so that the first verdict is fast too.
 
     def __call__(self, images: Images, repair: bool = False) -> list[Verdict]:
         """A verdict for each path, PIL image, or row of an N×3×H×W tensor (uint8, or in [0, 1])."""
@@ -130,8 +130,12 @@ class Detector:
                 say(f"Left out {failure.path or 'an image'}, which is {failure}.")
             photos = [each[1] for each in loaded if not isinstance(each, Failure)]
             clean += [verdict.score for verdict in self(to_image(p.pixels) for p in photos)]
-            if self.design.harmless_copies:
-                changed += [verdict.score for verdict in self(map(_changed, photos))]
+            copies = (
+                to_image(change_harmlessly(photo.pixels, derive(photo.digest), copy))
+                for photo in photos
+                for copy in range(self.design.harmless_copies)
+            )
+            changed += [verdict.score for verdict in self(copies)]
         if not clean:
             raise InputError("There is no photo to calibrate on; pass some benign ones.")
         self.config.calibration = calibration = Calibration.on(clean, rate)
@@ -166,8 +170,8 @@ class Detector:
     def _judge(self, photos: list[tuple[str | None, Photo]], repair: bool) -> list[Verdict]:
         victim, detector = self.victim, self._trained
         pixels = stack((photo.pixels for _, photo in photos), victim.device)
-        classes = victim.predict(pixels)
-        found = detector.examine(lambda: victim, detector.design.pictures(victim, pixels, classes))
+        found = detector.examine(lambda: victim, detector.design.pictures(victim, pixels))
+        classes = victim.predict(pixels, found.classes)
         boxes = [[]] * len(photos) if found.boxes is None else found.boxes.tolist()
         verdicts = []
         for (path, photo), score, predicted, box in zip(
@@ -180,12 +184,6 @@ class Detector:
             own_box = _rescale(patch, photo) if patch else None
             verdicts.append(Verdict(path, attacked, score, predicted, own_box, repaired))
         return verdicts
-
-
-def _changed(photo: Photo) -> Image.Image:
-    """One of the harmless copies that training makes."""
-    seed = derive(photo.digest)
-    return to_image(change_harmlessly(photo.pixels, seed, seed % 3))
 
 
 def _unless_failed(result: T | Failure) -> T:

@@ -48,8 +48,6 @@ def plan_training(run: Run, recipe: Recipe, victim: str | None = None) -> Syllab
         config.training = recipe.training
         folder = run.detector(config.name)
         if not folder.exists(CONFIG) or read_config(folder).fingerprint != config.fingerprint:
-            if folder.exists(CONFIG):
-                say(f"The data or the training settings have changed, so {folder} is trained anew.")
             detectors.append(config)
             examples.append(counts["train"] + 1)
     if len(lacks) == len(planned):

@@ -73,19 +73,30 @@ class Victim:
         coarse = torch.rand(2, 3, 12, 12, generator=torch.Generator().manual_seed(0))
         return F.interpolate(coarse, self.traits.size, mode="bilinear").to(self.device)
 
-    def predict(self, pixels: Tensor) -> Tensor:
-        """The classes that the unmodified fp32 victim gives to 8-bit images."""
-        return self.in_batches(self._predict, pixels)
+    def predict(self, pixels: Tensor, known: Tensor | None = None) -> Tensor:
+        """The classes that the unmodified fp32 victim gives to 8-bit images.
+
+        `known` is what `network.clear_classes` has said of them already.
+        """
+        classes = (
+            torch.full((len(pixels),), -1, device=self.device) if known is None else known.clone()
+        )
+        # Making the fused fp32 copy takes seconds, which a few images do not repay.
+        if (unknown := classes < 0).sum() > 2:
+            fused = self.fp32_network
+            classes[unknown] = self.in_batches(
+                lambda batch: fused.clear_classes(fused(to_unit(batch))), pixels[unknown]
+            )
+        if (close := classes < 0).any():
+            classes[close] = self.in_batches(
+                lambda x: self.logits(to_unit(x)), pixels[close]
+            ).argmax(1)
+        return classes
 
     @hardware.true_fp32()
-    def _predict(self, pixels: Tensor) -> Tensor:
-        """The fused fp32 copy differs in the sixth digit, so only close calls need the original."""
-        images = to_unit(pixels)
-        logits = self.fp32_network(images)
-        first, second = logits.topk(2).values.unbind(1)
-        if (close := first - second < 1e-2 * logits.abs().amax(1)).any():
-            logits[close] = self.reference(images[close])
-        return logits.argmax(1)
+    def logits(self, images: Tensor) -> Tensor:
+        """The unmodified victim's."""
+        return self.reference(images)
 
     def in_batches(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         return torch.cat(self.per_batch(function, *tensors))

@@ -22,6 +22,7 @@ class Network(nn.Module):
     def __init__(self, body: nn.Module, dtype: torch.dtype, layout: torch.memory_format) -> None:
         super().__init__()
         self.body, self.dtype, self.layout = body, dtype, layout
+        self.error = 0.0  # The largest on the probe, as a share of the largest logit.
 
     @property
     def fused(self) -> bool:
@@ -31,6 +32,12 @@ class Network(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         with self._autocast(images):
             return self.body(images.contiguous(memory_format=self.layout)).float()
+
+    def clear_classes(self, logits: Tensor) -> Tensor:
+        """The top classes of its own logits; −1 where fp32 might put another one first."""
+        first, second = logits.topk(2).values.unbind(1)
+        safe = max(1e-2 if self.dtype == torch.float32 else 0.1, 10 * self.error)
+        return logits.argmax(1).where(first - second > safe * logits.abs().amax(1), -1)
 
     @true_fp32()
     def of_patch(self, images: Tensor, patch: Window) -> Forward:
@@ -100,8 +107,11 @@ def _copy(model: nn.Module, probe: Tensor, dtype: torch.dtype, fused: bool) -> N
 def _agrees(network: Network, probe: Tensor, expected: Tensor) -> bool:
     tolerance = 1e-3 if network.dtype == torch.float32 else 0.1
     _, grad = gradient(network, probe, lambda logits: logits.amax(1))
-    error = (network(probe) - expected).norm() / expected.norm()
-    return bool(error <= tolerance and grad.isfinite().all() and grad.any())
+    errors = network(probe) - expected
+    network.error = float(errors.abs().max() / expected.abs().max())
+    return bool(
+        errors.norm() <= tolerance * expected.norm() and grad.isfinite().all() and grad.any()
+    )
 
 
 class _Fp32(nn.Module):

@@ -4,12 +4,12 @@ import torch
 import torchvision
 from torch.utils.flop_counter import FlopCounterMode
 
-from attrdet.victim import Victim, kernels
+from attrdet.victim import Victim, kernels, to_unit
 from attrdet.victim.loading import prepare
 from attrdet.victim.tuning import gradient, tune
 from attrdet.victim.windows import Window
 from tests import victims
-from tests.helpers import CPU
+from tests.helpers import CPU, TINY
 
 MODELS = {
     "resnet": lambda: timm.create_model("resnet26", zero_init_last=False),
@@ -93,3 +93,12 @@ def test_running_out_of_memory_halves_the_batch():
 
     assert victim.in_batches(double, torch.arange(10)).tolist() == list(range(0, 20, 2))
     assert victim.batch_size == 2
+
+
+def test_sixteen_bits_leave_close_calls_to_fp32(pixels):
+    victim = Victim.load(TINY, device=CPU)
+    logits = torch.tensor([[10.0, 9.95, 0], [1, 10, 2]])
+    assert victim.network.clear_classes(logits).tolist() == [-1, 1]
+    known = victim.network.clear_classes(victim.network(to_unit(pixels)))
+    known[0] = -1
+    assert torch.equal(victim.predict(pixels, known), victim.reference(to_unit(pixels)).argmax(1))
