@@ -1,6 +1,6 @@
 """Scores a detector through its public API on the test rows of any runs.
 
-    python -m scripts.assess RUN... [--detector DIR] [--no-harmless] [--no-speed]
+    python -m scripts.assess RUN... [--detector DIR] [--no-harmless] [--no-speed] [--adaptive N]
 
 An attacked image counts only if it fools the detector's own victim.
 """
@@ -20,7 +20,8 @@ from attrdet import Detector, Verdict
 from attrdet.detectors.config import BUNDLED
 from attrdet.recipe import BENIGN
 from attrdet.report.metrics import measure
-from attrdet.stages.stresser import false_alarms
+from attrdet.stages.stress import UNBOUNDED, Strain
+from attrdet.stages.stresser import Stresser, false_alarms
 from attrdet.store.images import decode_png, to_image
 from attrdet.store.shards import Row
 from scripts.benchmark.measure import best_seconds, fastest_batch, print_table
@@ -32,6 +33,7 @@ def assess(
     split: str = "test",
     harmless: bool = True,
     speed: bool = True,
+    adaptive: int = 0,
 ) -> None:
     judge, by_attack = Detector(detector), defaultdict[str, dict[str, Row]](dict)
     for row in _rows(runs, split):
@@ -60,6 +62,18 @@ def assess(
             same = sum(getattr(a, field) == getattr(b, field) for a, b in pairs)
             print(f"fp32 agrees on `{field}` for {same} of {len(sample)} images.")
         _print_speed(judge, sample[:32])
+    if adaptive:
+        _print_adaptive(judge, list(benign.values())[:adaptive])
+
+
+def _print_adaptive(judge: Detector, rows: list[Row]) -> None:
+    stresser = Stresser(judge, [(row["source"], decode_png(row["image"]["bytes"])) for row in rows])
+    strains = (Strain("adaptive", eps=eps) for eps in (2, 8, UNBOUNDED, None))
+    trials = (trial for strain in strains for trial in stresser.perform(strain).trials)
+    print_table(
+        ["Budget", "Steps", "Beaten", "Beaten at 5% false alarms"],
+        *([each.budget, each.steps, each.evaded, each.evaded_strict] for each in trials),
+    )
 
 
 def _rows(runs: list[Path], split: str) -> Iterator[Row]:

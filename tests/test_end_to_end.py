@@ -17,7 +17,6 @@ from PIL import Image
 
 from attrdet import Detector, Guarded, InputError
 from attrdet.farm.embedded import SETTINGS
-from attrdet.recipe import Recipe
 from attrdet.store.folder import Folder
 from attrdet.store.run import Run
 from tests import victims
@@ -76,7 +75,8 @@ def test_run_reports_each_stage(done):
     for text in ("Kept 80 of 80 photos", "Table I:", "Table II:"):
         assert text in done.out
     results = json.loads((done.run / "report/metrics.json").read_text())["results"]
-    assert [result["attack"] for result in results] == list(Recipe().attacks)
+    attacks = [result["attack"] for result in results]
+    assert attacks == ["mix-linf", "mix-l2", "mix-coarse", "mix-patch"]
     assert min(result["auroc"] for result in results) > 0.7
 
 
