@@ -1,8 +1,9 @@
 """One rank's share of a split, as a detector's inputs, in a temporary file."""
 
+import random
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +16,8 @@ from attrdet.stages.batching import batched, chunk_size, stack
 from attrdet.stages.ranks import Ranks
 from attrdet.store.images import Pixels, decode_png
 from attrdet.store.shards import Row
+
+T = TypeVar("T")
 
 
 class Examples:
@@ -57,7 +60,6 @@ class Examples:
 def prepare_examples(
     rows: Iterable[Row], design: Design, victim: VictimSource, ranks: Ranks, seed: int
 ) -> Examples:
-    """Example i of the split goes to rank i mod the number of ranks."""
     copies = (
         (row, copy)
         for row in rows
@@ -76,5 +78,16 @@ def prepare_examples(
             "box": torch.tensor([row["box"] or [0, 0, 0, 0] for row, _ in chunk]),
         }
 
-    mine = islice(copies, ranks.index, None, ranks.count)
-    return Examples(map(inputs, batched(mine, chunk_size(ranks.device))))
+    return Examples(map(inputs, batched(_deal(copies, ranks, seed), chunk_size(ranks.device))))
+
+
+def _deal(examples: Iterable[T], ranks: Ranks, seed: int) -> Iterator[T]:
+    """One to each rank in every round, in a random order.
+
+    Benign and attacked rows alternate. Dealt in turn, they would give each rank one label, which
+    batch norm would pass to the network in training and not afterwards.
+    """
+    shuffler = random.Random(seed)
+    for hand in batched(examples, ranks.count):
+        shuffler.shuffle(hand)
+        yield from hand[ranks.index : ranks.index + 1]

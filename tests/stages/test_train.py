@@ -12,11 +12,12 @@ from attrdet.detectors.config import read_config
 from attrdet.errors import InputError
 from attrdet.recipe import Training
 from attrdet.stages.evaluate import evaluate_in_process
-from attrdet.stages.examples import Examples
+from attrdet.stages.examples import Examples, prepare_examples
 from attrdet.stages.ranks import Ranks
 from attrdet.stages.syllabus import plan_training
 from attrdet.stages.train import train_detectors
 from attrdet.stages.trainer import Trainer
+from attrdet.store.images import encode_png
 from tests.helpers import CPU, TINY, generate_here, quick_recipe
 
 SGD = Training(optimizer="sgd", learning_rate=0.1, batch_size=22, micro_batch=3, schedule="step")
@@ -76,6 +77,24 @@ def test_several_ranks_with_accumulation_take_the_step_of_one(tmp_path):
         torch.testing.assert_close(
             {k: torch.tensor(v) for k, v in state.items()}, model.state_dict()
         )
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_every_rank_gets_both_labels_of_alternating_rows(count):
+    pictures = (torch.full((3, 8, 8), i, dtype=torch.uint8).numpy() for i in range(201))
+    rows = [
+        {"picture": encode_png(each), "label": i % 2, "box": None}
+        for i, each in enumerate(pictures)
+    ]
+    dealt = []
+    for rank in range(count):
+        examples = prepare_examples(rows, Plain(), None, Ranks(CPU, rank, count), seed=0)
+        share = examples.take(range(len(examples)), CPU)
+        examples.close()
+        assert len(examples) == len(rows[rank::count])
+        assert 0.3 < share["label"].float().mean() < 0.7
+        dealt += share["x"][:, 0, 0, 0].tolist()
+    assert sorted(dealt) == list(range(201))
 
 
 @pytest.fixture
