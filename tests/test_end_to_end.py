@@ -16,8 +16,11 @@ import torch
 from PIL import Image
 
 from attrdet import Detector, Guarded, InputError
+from attrdet.detectors.harmless import change_harmlessly
 from attrdet.farm.embedded import SETTINGS
+from attrdet.seeds import derive
 from attrdet.store.folder import Folder
+from attrdet.store.images import read_photo, to_image
 from attrdet.store.run import Run
 from tests import victims
 from tests.helpers import TINY, as_pixels, attrdet, rows_of, start, write_photos
@@ -185,8 +188,17 @@ def test_calibrate(done, tmp_path):
     out, err = attrdet("calibrate", "photos", broken, *options, cwd=done.folder)
     assert "cut.jpg" in err
     assert "25.00% false alarms on 80 benign photos" in out
-    verdicts = Detector(tmp_path, TINY)(sorted((done.folder / "photos").iterdir()))
-    assert 10 <= sum(verdict.attacked for verdict in verdicts) <= 20
+    detector, files = Detector(tmp_path, TINY), sorted((done.folder / "photos").iterdir())
+    traits = detector.victim.traits
+    photos = [read_photo(str(file), traits.size, traits.interpolation) for file in files]
+    copies = (
+        to_image(change_harmlessly(photo.pixels, derive(photo.digest), copy))
+        for photo in photos
+        for copy in range(3)
+    )
+    clean, changed = (sorted(v.score for v in detector(each)) for each in (files, copies))
+    # A quarter of the 80 photos may reach the threshold, and half of their 240 copies.
+    assert detector.config.threshold == pytest.approx(max(clean[-20], changed[-120]), abs=1e-3)
 
 
 def test_a_few_photos_never_lower_the_threshold(done, pixels):
