@@ -1,12 +1,13 @@
 """One round of hardening: retrains a run's default detector with adaptive examples, then attacks
 both detectors afresh on validation photos. The new one is saved as RUN/detectors/hardened.
 
-    python -m scripts.harden RUN [--photos 50]
+    python -m scripts.harden RUN [--examples 500] [--photos 50]
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import cache
+from itertools import accumulate, islice
 from pathlib import Path
 
 import typer
@@ -14,9 +15,10 @@ from torch import Tensor
 
 from attrdet import Detector
 from attrdet.recipe import Split, fingerprint
+from attrdet.report.metrics import measure
 from attrdet.report.stress import Trial
 from attrdet.stages.ranks import Ranks
-from attrdet.stages.stresser import Stresser
+from attrdet.stages.stresser import ROUNDS, Stresser
 from attrdet.stages.syllabus import Syllabus, plan_training
 from attrdet.stages.train import train_detectors
 from attrdet.store.folder import Folder
@@ -31,29 +33,41 @@ TRAINING_ROUNDS, FRESH_ROUNDS = 1, 4  # 10 and 100 steps.
 
 @dataclass(frozen=True)
 class Extended(Syllabus):
-    extra: list[Row]
+    extra: Callable[[], list[Row]]  # Not called if the detector is trained already.
 
     def rows(self, split: Split, attack: str | None, picture: str | None) -> Iterator[Row]:
         yield from super().rows(split, attack, picture)
-        yield from self.extra if split == "train" else ()
+        yield from self.extra() if split == "train" else ()
 
 
-def harden(run_folder: Path, photos: int = 50) -> None:
+def harden(run_folder: Path, examples: int = 500, photos: int = 50) -> None:
     run = Run(Folder.at(run_folder))
     recipe, plain = run.manifest.recipe, Detector(run.detector("default"))
     syllabus = plan_training(run, recipe)
-    extra = list(_adaptive_rows(plain, list(_benign(syllabus, "train"))))
-    mark = fingerprint(plain.config.weights_digest)
+    known = list(islice(_benign(syllabus, "train"), examples))
+    extra = cache(lambda: list(_adaptive_rows(plain, known)))
+    mark = fingerprint(plain.config.weights_digest, examples)
     config = plain.config.model_copy(update={"name": "hardened", "fingerprint": mark})
     planned = replace(syllabus, victim=recipe.victim, detectors=[config])
     extended = Extended(**vars(planned), extra=extra)
     train_detectors(extended, Ranks(plain.device), lambda *_: None, None)
-    fresh = list(islice(_benign(syllabus, "validation"), photos))
+    hardened = Detector(run.detector(config.name))
     print_table(
-        ["Detector", "Ordinary attacks missed", *(f"Beaten at {name}" for name in BUDGETS)],
-        _line(plain, syllabus, fresh),
-        _line(Detector(run.detector(config.name)), syllabus, fresh),
+        ["Detector", "Ordinary attacks missed", "AUROC"],
+        *(_ordinary(each, syllabus) for each in (plain, hardened)),
     )
+    fresh = list(islice(_benign(syllabus, "validation"), photos))
+    old, new = Stresser(plain, fresh), Stresser(hardened, fresh)
+    for name, eps in BUDGETS.items():
+        stale, afresh = (
+            [found for _, found in islice(each.adapt(eps), FRESH_ROUNDS)] for each in (old, new)
+        )
+        print_table(
+            [f"Beaten at {name}", *(f"{n} steps" for n in accumulate(ROUNDS[:FRESH_ROUNDS]))],
+            ["default", *(_beaten(old, found) for found in stale)],
+            ["hardened, by the same images", *(_beaten(new, found) for found in stale)],
+            ["hardened, afresh", *(_beaten(new, found) for found in afresh)],
+        )
 
 
 def _benign(syllabus: Syllabus, split: Split) -> Iterator[tuple[str, Pixels]]:
@@ -77,15 +91,19 @@ def _extent(mask: Tensor) -> list[int]:
     return [*places.amin(0).tolist(), *(places.amax(0) + 1).tolist()]
 
 
-def _line(detector: Detector, syllabus: Syllabus, photos: list[tuple[str, Pixels]]) -> list[str]:
-    rows = (row for row in syllabus.rows("validation", None, "image") if row["label"])
-    missed = [not v.attacked for v in detector(to_image(decode_png(r["picture"])) for r in rows)]
-    cells, stresser = [f"{sum(missed)} of {len(missed)}"], Stresser(detector, photos)
-    for eps in BUDGETS.values():
-        *_, (_, found) = islice(stresser.adapt(eps), FRESH_ROUNDS)
-        trial = stresser.tally(Trial(attack="", budget=""), found)
-        cells.append(f"{trial.evaded} of {trial.tried} ({trial.evaded_strict} at 5%)")
-    return [detector.config.name, *cells]
+def _ordinary(detector: Detector, syllabus: Syllabus) -> list[str]:
+    def scores(label: int) -> list[float]:
+        rows = (row for row in syllabus.rows("validation", None, "image") if row["label"] == label)
+        return [v.score for v in detector(to_image(decode_png(row["picture"])) for row in rows)]
+
+    benign, attacked = scores(0), scores(1)
+    result = measure(benign, attacked, detector.config.threshold)
+    return [detector.config.name, f"{result['fn']} of {len(attacked)}", f"{result['auroc']:.4f}"]
+
+
+def _beaten(stresser: Stresser, attacked: Tensor) -> str:
+    trial = stresser.tally(Trial(attack="", budget=""), attacked)
+    return f"{trial.evaded} of {trial.tried} ({trial.evaded_strict} at 5%)"
 
 
 if __name__ == "__main__":
