@@ -80,8 +80,7 @@ class Stresser:
         if strain.kind == "adaptive":
             if strain.eps in (None, UNBOUNDED):
                 trial.budget = "unbounded" if strain.eps else f"{PATCH_AREA:.0%} of the image"
-            rounds = self.adapt(strain.eps)
-            return Found(trials=[self.tally(trial, found, steps) for steps, found in rounds])
+            return Found(trials=list(self._until_won(trial)))
         if strain.eps:
             return Found(trials=[self.tally(trial, self._sweep(strain.eps), SWEEP_STEPS)])
         if ":" in strain.attack and not importlib.util.find_spec("torchattacks"):
@@ -123,6 +122,12 @@ class Stresser:
             "auroc": measure(self.benign, fooled, 0)["auroc"] if fooled else None,
         }
         return trial.model_copy(update=counts)
+
+    def _until_won(self, trial: Trial) -> Iterator[Trial]:
+        for steps, found in self.adapt(trial.eps):
+            yield (counted := self.tally(trial, found, steps))
+            if counted.evaded_strict == counted.tried:
+                return
 
     def _scores(self, attacked: Tensor, rows: Tensor) -> Tensor:
         """Infinite where the victim is not fooled."""

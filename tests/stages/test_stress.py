@@ -67,9 +67,11 @@ def test_stress_reports_every_trial_and_resumes(run, monkeypatch):
     assert [trial.eps for trial in found.sweep] == [0.5, 1, 2, 4, 8, 16]
     assert found.sweep[0].fooled <= found.sweep[-1].fooled == 3
     assert found.strict_threshold <= found.threshold
-    for shorter, longer in zip(found.adaptive[::2], found.adaptive[1::2], strict=True):
-        assert (shorter.steps, longer.steps) == (4, 8)
-        assert shorter.evaded_strict <= longer.evaded_strict <= longer.evaded <= longer.fooled
+    for budget in ("3% of the image", "2/255", "8/255", "unbounded"):
+        rounds = [trial for trial in found.adaptive if trial.budget == budget]
+        first, last = rounds[0], rounds[-1]
+        assert [trial.steps for trial in rounds] == ([4] if first.evaded_strict == 3 else [4, 8])
+        assert first.evaded_strict <= last.evaded_strict <= last.evaded <= last.fooled
     assert {"clean", "jpeg", "sticker"} < {each.kind for each in found.harmless}
     assert "unbounded" in stress_tables(found)
     assert b"orthogonal-pgd" in run.folder.read("report/index.html")
@@ -77,6 +79,17 @@ def test_stress_reports_every_trial_and_resumes(run, monkeypatch):
     monkeypatch.delattr(stresser, "perform")
     evaluate_in_process(run, TINY, CPU, stress=3)
     assert Stress.model_validate_json(run.folder.read(STRESS)) == found
+
+
+@pytest.mark.parametrize(("strict", "steps"), [(1e9, [10]), (-1e9, [10, 11])])
+def test_an_adaptive_attack_goes_on_until_it_has_every_photo(
+    run, pixels, monkeypatch, strict, steps
+):
+    monkeypatch.setattr(stresser, "ROUNDS", (10, 1))
+    attacker = stresser.Stresser(Detector(run.folder, TINY), [("photo", pixels[0].numpy())])
+    attacker.strict = strict
+    found = attacker.perform(stress.Strain("adaptive", eps=stress.UNBOUNDED))
+    assert [trial.steps for trial in found.trials] == steps
 
 
 def test_stress_needs_the_default_detector(run):
